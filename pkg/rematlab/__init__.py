@@ -1,0 +1,42 @@
+"""Choose what to keep and what to recompute when training in JAX.
+
+These names are the whole public API. They load on first use, so that reading a config or drawing a
+figure never imports JAX.
+"""
+
+import importlib
+from typing import Any
+
+_MODULES = {
+    "spec.errors": ("InputError", "Unsupported"),
+    "spec.plan": ("Plan",),
+    "workload": ("Chain", "Context", "Positionwise", "Reversible", "Stack", "Workload"),
+    "models.build": ("make_workload",),
+    "models.dropout": ("dropout",),
+    "remat.stack": ("apply_stack",),
+    "train.mesh": ("shard_batch",),
+    "train.state": ("TrainState", "ema_update"),
+    "train.step": ("make_step",),
+    "results.store": ("read_summary",),
+    "report.figures": (
+        "plot_growth",
+        "plot_memory_parts",
+        "plot_overhead",
+        "plot_pareto",
+        "plot_predicted_memory",
+    ),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)  # noqa: PLE0605
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("rematlab")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rematlab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rematlab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

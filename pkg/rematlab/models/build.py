@@ -1,0 +1,41 @@
+"""From a model's description to its Workload."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from rematlab.models.matmul_chain import matmul_chain
+from rematlab.models.mlp import mlp
+from rematlab.models.transformer import transformer
+from rematlab.spec.catalog import resolve_model
+from rematlab.spec.cell import Cell
+from rematlab.spec.plan import Plan
+from rematlab.workload import Workload
+
+
+def workload_of(cell: Cell) -> Workload:
+    """The workload that a cell measures."""
+    types = jnp.dtype(cell.dtype), jnp.dtype(cell.param_dtype)
+    if cell.model.family == "mlp":
+        return mlp(cell.model, *types)
+    if cell.model.family == "matmul_chain":
+        return matmul_chain(cell.model, *types)
+    assert cell.seq_len is not None
+    return transformer(cell.model, cell.seq_len, *types, cell.kernels)
+
+
+def make_workload(
+    model: str | dict[str, Any],
+    *,
+    seq_len: int = 256,
+    dtype: str = "float32",
+    param_dtype: str = "float32",
+    kernels: str = "tuned",
+) -> Workload:
+    """A built-in workload. The arguments mean what they mean in a config.
+
+    >>> make_workload({"name": "deep", "base": "vit_t", "layers": 48}).stacks[0].layers
+    48
+    """
+    settings = {"seq_len": seq_len, "dtype": dtype, "param_dtype": param_dtype, "kernels": kernels}
+    return workload_of(Cell.parse({"model": resolve_model(model), "plan": Plan()} | settings))

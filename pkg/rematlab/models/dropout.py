@@ -1,0 +1,55 @@
+"""Dropout whose mask depends only on (seed, step, layer, site, example, position).
+
+The mask is an integer hash of those coordinates. It needs no memory, and it is the same under any
+recomputation, microbatch, chunk or sharding, which masks drawn from a key for the batch are not.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rematlab.workload import Context
+
+
+def _scramble(bits: jax.Array) -> jax.Array:
+    """A bijection of 32-bit words in which every input bit reaches every output bit."""
+    # The multipliers are those of MurmurHash3's finaliser.
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def _absorb(state: Any, word: Any) -> jax.Array:
+    return _scramble((state ^ jnp.asarray(word).astype(jnp.uint32)) + np.uint32(0x9E3779B9))
+
+
+def keep_mask(shape: tuple[int, ...], rate: float, ctx: Context, site: int) -> jax.Array:
+    """True where an element of `[batch, features]` or `[batch, positions, ...]` is kept."""
+    positions, features = (shape[1], shape[2:]) if len(shape) > 2 else (1, shape[1:])
+    state: Any = np.uint32(0)
+    for word in (ctx.seed, ctx.step, ctx.layer, site):
+        state = _absorb(state, word)
+    examples_b = jnp.arange(shape[0]) if ctx.examples is None else ctx.examples
+    rows_bs = _absorb(_absorb(state, examples_b)[:, None], ctx.offset + jnp.arange(positions)[None])
+    columns_f = jnp.arange(math.prod(features), dtype=jnp.uint32) * np.uint32(0x9E3779B1)
+    bits_bsf = _scramble(rows_bs[:, :, None] ^ columns_f[None, None])
+    return (bits_bsf >= np.uint32(min(round(rate * 2**32), 2**32 - 1))).reshape(shape)
+
+
+def dropout(x: jax.Array, rate: float, ctx: Context, site: int = 0) -> jax.Array:
+    """Zero a share `rate` of `x`, and scale the rest up to keep the mean.
+
+    Args:
+        x: `[batch, features]` or `[batch, positions, ...]`.
+        rate: From 0 up to, but not including, 1.
+        ctx: The context that the block was given.
+        site: A number that differs between the dropouts of one block.
+    """
+    if not 0 <= rate < 1:
+        raise ValueError(f"rate: {rate} must be at least 0 and below 1")
+    if rate == 0:
+        return x
+    return jnp.where(keep_mask(x.shape, rate, ctx, site), x * (1 / (1 - rate)), 0)

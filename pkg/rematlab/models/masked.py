@@ -1,0 +1,92 @@
+"""Attention under a mask that is known only at run time, one square tile at a time.
+
+A tile is skipped when no example allows any pair in it.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rematlab.models.tiles import (
+    MASKED,
+    Rows,
+    join_positions,
+    pad_positions,
+    split_positions,
+    tile_backward,
+    tile_forward,
+)
+
+TILE = 128
+
+
+def _tiled(arrays: Any, length: int) -> tuple[Any, jax.Array]:
+    """Arrays in zero-padded blocks of positions, and the positions in each block."""
+    size = min(TILE, -(-length // 2))
+    padded = -(-length // size) * size
+    blocks = jax.tree.map(lambda x: split_positions(pad_positions(x, padded), size), arrays)
+    return blocks, jnp.arange(padded).reshape(-1, size)
+
+
+def _allowed(mask_bqk: jax.Array, blind_bq: jax.Array, rows: jax.Array, keys: jax.Array) -> Any:
+    """A tile of the mask, without a padded copy of the whole. Blind queries see every key."""
+    last = mask_bqk.shape[1] - 1
+    inside = (rows <= last)[:, None] & (keys <= last)[None]
+    rows, keys = jnp.minimum(rows, last), jnp.minimum(keys, last)
+    tile_bqk = mask_bqk[:, rows[:, None], keys[None]] | blind_bq[:, rows, None]
+    return (tile_bqk & inside[None])[:, None]
+
+
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask_bqk: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The output and each row's log-sum-exp."""
+    length, blind_bq = q.shape[2], ~mask_bqk.any(-1)
+    (qs, ks, vs), positions = _tiled((q, k, v), length)
+
+    def row(inputs: Any) -> Any:
+        queries, rows = inputs
+
+        def tile(so_far: Any, inputs: Any) -> Any:
+            keys, values, columns = inputs
+            allowed = _allowed(mask_bqk, blind_bq, rows, columns)
+
+            def merge() -> Any:
+                out, lse = tile_forward(queries, keys, values, allowed)
+                both = jnp.logaddexp(so_far[1], lse)
+                return so_far[0] * jnp.exp(so_far[1] - both) + out * jnp.exp(lse - both), both
+
+            return lax.cond(allowed.any(), merge, lambda: so_far), None
+
+        zeros = jnp.zeros_like(queries, jnp.float32)
+        return lax.scan(tile, (zeros, zeros[..., :1] + MASKED), (ks, vs, positions))[0]
+
+    out, lse = (join_positions(x)[:, :, :length] for x in lax.map(row, (qs, positions)))
+    return out.astype(q.dtype), lse
+
+
+def backward(rows: Rows, k: jax.Array, v: jax.Array, mask_bqk: jax.Array) -> tuple[jax.Array, ...]:
+    """The gradients of q, k and v."""
+    length, blind_bq = k.shape[2], ~mask_bqk.any(-1)
+    (strips, ks, vs), positions = _tiled((rows, k, v), length)
+
+    def row(sums: Any, inputs: Any) -> Any:
+        these, indices = inputs
+
+        def tile(dq: jax.Array, inputs: Any) -> Any:
+            keys, values, columns, dk, dv = inputs
+            allowed = _allowed(mask_bqk, blind_bq, indices, columns)
+
+            def add() -> Any:
+                shares = tile_backward(these, keys, values, allowed)
+                return dq + shares[0], (dk + shares[1], dv + shares[2])
+
+            return lax.cond(allowed.any(), add, lambda: (dq, (dk, dv)))
+
+        dq, sums = lax.scan(tile, jnp.zeros_like(these.q, jnp.float32), (ks, vs, positions, *sums))
+        return sums, dq
+
+    sums, dq = lax.scan(row, (jnp.zeros_like(ks, jnp.float32),) * 2, (strips, positions))
+    return tuple(join_positions(x)[:, :, :length] for x in (dq, *sums))

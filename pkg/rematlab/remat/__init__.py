@@ -1,0 +1,1 @@
+"""Runs a stack of any blocks under a Plan. Knows no model."""

@@ -1,0 +1,86 @@
+"""Runs position-wise work over a few positions at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rematlab.spec.errors import Unsupported
+from rematlab.workload import Block, Chain, Context, Positionwise, Reversible, Tree
+
+
+def sequence_length(x: Tree) -> int:
+    """The size of axis 1 of the first `[batch, positions, ...]` leaf, or 0 without one."""
+    return next((leaf.shape[1] for leaf in jax.tree.leaves(x) if leaf.ndim > 2), 0)
+
+
+def map_chunks(
+    function: Callable[[Tree, Context], Tree], tree: Tree, ctx: Context, chunks: int, key: str
+) -> list[Tree]:
+    """`function` on equal chunks of positions, stacked; then on the leftover positions, if any.
+
+    Leaves whose axis 1 is not the sequence are passed whole. `key` names the setting in errors.
+    """
+    length = sequence_length(tree)
+    size = length // chunks
+    if not size:
+        raise Unsupported(f"{key}: {chunks} is more than the {length} positions. Use fewer chunks")
+    leaves, structure = jax.tree.flatten(tree)
+    positional = {i: x for i, x in enumerate(leaves) if x.ndim > 1 and x.shape[1] == length}
+
+    def run(inputs: Any) -> Tree:
+        start, parts = inputs
+        chunk = structure.unflatten([parts.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return function(chunk, ctx._replace(offset=ctx.offset + start))
+
+    def split(x: jax.Array) -> jax.Array:
+        return x[:, : chunks * size].reshape(len(x), chunks, size, *x.shape[2:]).swapaxes(0, 1)
+
+    outs = [lax.map(run, (jnp.arange(chunks) * size, jax.tree.map(split, positional)))]
+    if length % chunks:
+        rest = run((chunks * size, jax.tree.map(lambda x: x[:, chunks * size :], positional)))
+        outs.append(jax.tree.map(lambda x: x[None], rest))
+    return outs
+
+
+def _join(*groups: jax.Array) -> jax.Array:
+    rows = [x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:]) for x in groups]
+    return jnp.concatenate(rows, 1)
+
+
+def _rewrite(block: Block, wrap: Callable[[Block], Block]) -> Block:
+    if isinstance(block, Positionwise):
+        return wrap(block.part)
+    if isinstance(block, Chain):
+        return Chain(_rewrite(block.first, wrap), _rewrite(block.second, wrap))
+    if isinstance(block, Reversible):
+        return Reversible(_rewrite(block.f, wrap), _rewrite(block.g, wrap))
+    return block
+
+
+def with_chunks(block: Block, chunks: int, *, recompute: bool = True) -> Block:
+    """The same block, with each position-wise part run in chunks."""
+    if chunks == 1:
+        return block
+
+    def wrap(part: Block) -> Block:
+        # Without a checkpoint of its own, every chunk's insides would be held at once.
+        inner = jax.checkpoint(part) if recompute else part
+
+        def chunked(params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
+            length = sequence_length(x)
+            if any(leaf.shape[1:2] != (length,) for leaf in jax.tree.leaves(x)):
+                raise Unsupported("mlp_chunks: every leaf of x must be [batch, positions, ...]")
+            outs = map_chunks(
+                lambda x, ctx: inner(params, x, shared, ctx), x, ctx, chunks, "mlp_chunks"
+            )
+            return jax.tree.map(_join, *outs)
+
+        return chunked
+
+    rewritten = _rewrite(block, wrap)
+    if rewritten == block:
+        raise Unsupported("mlp_chunks: this model's block has no Positionwise part to chunk")
+    return rewritten

@@ -1,0 +1,136 @@
+"""One block's forward and backward passes as separate operations, for schedules to arrange."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var, jaxpr_as_fun
+
+from rematlab.remat.trees import add, floats, with_floats, zero_gradient
+from rematlab.workload import Block, Context, Reversible, Tree
+
+
+def linearized(block: Block, params: Tree, x: Tree, shared: Tree, ctx: Context) -> tuple[Tree, Any]:
+    """The block's output, and its pullback to the float leaves of params, x and shared."""
+    inputs = (params, x, shared)
+
+    def run(*varied: Tree) -> tuple[Tree, Tree]:
+        y = block(*with_floats(inputs, varied), ctx)  # type: ignore[call-arg]
+        return floats(y), y
+
+    _, pullback, y = jax.vjp(run, *floats(inputs), has_aux=True)
+    return y, pullback
+
+
+class Recording:
+    """A traced forward pass, and what its backward pass needs.
+
+    Attributes:
+        jaxpr: Takes the leaves of `(x, params, shared, ctx)`; returns those of `(y, pullback)`.
+        residuals: The variables that the pullback holds.
+        given: For each of them, its place among the leaves of `(params, shared, ctx)`, or None.
+            The backward pass is handed those again, so only the others are kept.
+    """
+
+    def __init__(self, block: Block, params: Tree, x: Tree, shared: Tree, ctx: Context) -> None:
+        trace = jax.make_jaxpr(
+            lambda x, params, shared, ctx: linearized(block, params, x, shared, ctx),
+            return_shape=True,
+        )
+        self.jaxpr, shapes = trace(x, params, shared, ctx)
+        self.output, self.pullback = map(jax.tree.structure, shapes)
+        self.residuals = self.jaxpr.jaxpr.outvars[self.output.num_leaves :]
+        handed = self.jaxpr.jaxpr.invars[len(jax.tree.leaves(x)) :]
+        places = {var: place for place, var in enumerate(handed)}
+        self.given = [places.get(var) if isinstance(var, Var) else None for var in self.residuals]
+
+    def forward(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> tuple[Tree, list[Any]]:
+        """The output, and the residuals to keep."""
+        outs = jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves((x, params, shared, ctx)))
+        y, residuals = outs[: self.output.num_leaves], outs[self.output.num_leaves :]
+        kept = [leaf for leaf, place in zip(residuals, self.given, strict=True) if place is None]
+        return self.output.unflatten(y), kept
+
+    def backward(self, params: Tree, kept: list[Any], shared: Tree, ctx: Context, dy: Tree) -> Any:
+        """The gradients of params, x and shared."""
+        handed, own = jax.tree.leaves((params, shared, ctx)), iter(kept)
+        residuals = [next(own) if place is None else handed[place] for place in self.given]
+        return self.pullback.unflatten(residuals)(dy)
+
+
+class Layer:
+    """A block, run whole or one microbatch at a time.
+
+    When microbatched, everything but the parameters has a leading axis of microbatches, and the
+    gradient of the parameters is summed over it.
+    """
+
+    def __init__(self, block: Block, microbatched: bool = False) -> None:
+        self.block = block
+        self.microbatched = microbatched
+        self._recording: Recording | None = None
+
+    def apply(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
+        """The output alone."""
+        return self._map(lambda *inputs: self.block(params, *inputs), x, shared, ctx)
+
+    def record(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        """The output, and what `pull` needs."""
+
+        def run(*inputs: Any) -> Any:
+            self._recording = self._recording or Recording(self.block, params, *inputs)
+            return self._recording.forward(params, *inputs)
+
+        return self._map(run, x, shared, ctx)
+
+    def pull(self, params: Tree, kept: Tree, shared: Tree, ctx: Context, dy: Tree) -> Any:
+        """From what `record` kept: `d_params, (dx, d_shared)`."""
+
+        def run(*inputs: Any) -> Any:
+            assert self._recording is not None
+            d_params, dx, d_shared = self._recording.backward(params, *inputs)
+            return d_params, (dx, d_shared)
+
+        return self._sum(run, params, kept, shared, ctx, dy)
+
+    def through(self, params: Tree, x: Tree, shared: Tree, ctx: Context, dy: Tree) -> Any:
+        """Forward and straight back: `d_params, (y, dx, d_shared)`."""
+
+        def run(x: Tree, shared: Tree, ctx: Context, dy: Tree) -> Any:
+            y, pullback = linearized(self.block, params, x, shared, ctx)
+            d_params, dx, d_shared = pullback(dy)
+            return d_params, (y, dx, d_shared)
+
+        return self._sum(run, params, x, shared, ctx, dy)
+
+    def reverse(self, params: Tree, y: Tree, shared: Tree, ctx: Context, dy: Tree) -> Any:
+        """From a reversible block's output: `d_params, (x, dx, d_shared)`."""
+        assert isinstance(self.block, Reversible)
+        f, g = Layer(self.block.f), Layer(self.block.g)
+
+        def run(y: Tree, shared: Tree, ctx: Context, dy: Tree) -> Any:
+            (y1, y2), (dy1, dy2) = y, dy
+            g_params, (g_out, g_dx, g_shared) = g.through(params, y1, shared, ctx, dy2)
+            x2, dx1 = jax.tree.map(jnp.subtract, y2, g_out), add(dy1, g_dx)
+            f_params, (f_out, f_dx, f_shared) = f.through(params, x2, shared, ctx, dx1)
+            x1, dx2 = jax.tree.map(jnp.subtract, y1, f_out), add(dy2, f_dx)
+            return add(f_params, g_params), ((x1, x2), (dx1, dx2), add(f_shared, g_shared))
+
+        return self._sum(run, params, y, shared, ctx, dy)
+
+    def _map(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        if not self.microbatched:
+            return function(*inputs)
+        return lax.map(lambda one: function(*one), inputs)
+
+    def _sum(self, function: Callable[..., Any], params: Tree, *inputs: Any) -> Any:
+        if not self.microbatched:
+            return function(*inputs)
+
+        def body(total: Tree, one: Any) -> Any:
+            d_params, rest = function(*one)
+            return add(total, d_params), rest
+
+        return lax.scan(body, zero_gradient(params), inputs)

@@ -1,0 +1,141 @@
+"""Runs a stack under a plan."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rematlab.remat.binomial import Binomial
+from rematlab.remat.chunks import with_chunks
+from rematlab.remat.layer import Layer
+from rematlab.remat.nested import Nested, compress, in_segments
+from rematlab.remat.policy import checkpointed
+from rematlab.remat.reversible import Reversing
+from rematlab.remat.schedule import Backward, Schedule, Side
+from rematlab.remat.store import Gradients
+from rematlab.remat.trees import floats, unstack, zero_gradient
+from rematlab.spec.errors import InputError, Unsupported
+from rematlab.spec.plan import STEP_FIELDS, Plan
+from rematlab.workload import Block, Context, Reversible, Stack, Tree
+
+
+def as_plan(plan: Plan | str) -> Plan:
+    """A plan, or the built-in policy of that name."""
+    return plan if isinstance(plan, Plan) else Plan.named(plan)
+
+
+def _unrolled(stack: Stack, plan: Plan) -> bool:
+    return stack.unroll if plan.unroll is None else plan.unroll
+
+
+def is_uniform(stack: Stack, plan: Plan) -> bool:
+    """Whether JAX's own scan and checkpoint can say this plan."""
+    return plan.schedule == "layerwise" and len(set(plan.choices(stack.layers))) == 1
+
+
+def make_schedule(stack: Stack, plan: Plan, *, microbatched: bool = False) -> Schedule:
+    """The plan's schedule for a stack, or Unsupported with the reason."""
+    choices, unroll = plan.choices(stack.layers), _unrolled(stack, plan)
+    if plan.schedule in ("layerwise", "sqrt"):
+        root = in_segments(choices) if plan.schedule == "sqrt" else compress(choices)
+        layer_for = functools.cache(
+            lambda choice: Layer(checkpointed(stack.block, choice, plan.mlp_chunks), microbatched)
+        )
+        return Nested(root, layer_for, unroll)
+    if plan.save or plan.offload or plan.layers:
+        raise Unsupported(
+            f"schedule {plan.schedule} differentiates each block as soon as it has its input, so "
+            "there is nothing to save or offload. Remove save, offload and layers"
+        )
+    layer = Layer(with_chunks(stack.block, plan.mlp_chunks), microbatched)
+    if plan.schedule == "binomial":
+        if plan.unroll:
+            raise Unsupported("schedule binomial is a loop over a table. Remove unroll")
+        assert plan.snapshots is not None
+        return Binomial(layer, stack.layers, plan.snapshots)
+    if not isinstance(stack.block, Reversible):
+        raise Unsupported(
+            "schedule reversible needs two-stream blocks. Give the model `residual: reversible`, "
+            "or use a rematlab.Reversible block"
+        )
+    return Reversing(layer, stack.layers, unroll)
+
+
+def run_stack(stack: Stack, plan: Plan, params: Tree, x: Tree, side: Side) -> Tree:
+    """The stack's output, differentiable under the plan's stack part."""
+    if is_uniform(stack, plan):
+        return _run_uniform(stack, plan, params, x, side)
+    schedule = make_schedule(stack, plan)
+
+    def forward(params: Tree, x: Tree, side: Side) -> Any:
+        y, tape = schedule.forward(Gradients(params, None), x, side)
+        return y, (params, tape, side)
+
+    def backward(kept: Any, dy: Tree) -> Any:
+        params, tape, side = kept
+        store = Gradients(params, zero_gradient(params))
+        state: Any = Backward(store, floats(dy), zero_gradient(side.shared))
+        state = schedule.backward(state, tape, side)
+        return state.store.total, state.dx, Side(state.d_shared, None)  # type: ignore[arg-type]
+
+    scheduled = jax.custom_vjp(lambda params, x, side: forward(params, x, side)[0])
+    scheduled.defvjp(forward, backward)
+    return scheduled(params, x, side)
+
+
+def _run_uniform(stack: Stack, plan: Plan, params: Tree, x: Tree, side: Side) -> Tree:
+    unroll = _unrolled(stack, plan) or stack.layers == 1
+    choice = plan.choices(stack.layers)[0]
+    block = checkpointed(stack.block, choice, plan.mlp_chunks, prevent_cse=unroll)
+    if unroll:
+        for index, layer_params in enumerate(unstack(params, stack.layers)):
+            x = block(layer_params, x, *side.at(index))
+        return x
+    inputs = (jnp.arange(stack.layers, dtype=jnp.int32), params)
+    return lax.scan(lambda x, one: (block(one[1], x, *side.at(one[0])), None), x, inputs)[0]
+
+
+def apply_stack(
+    block: Block | Stack,
+    params: Tree,
+    x: Tree,
+    plan: Plan | str,
+    *,
+    shared: Tree = None,
+    ctx: Context | None = None,
+) -> Tree:
+    """Run like blocks one after another, keeping for the backward pass what the plan says.
+
+    Args:
+        block: `block(layer_params, x, shared, ctx) -> x`, or a Stack.
+        params: The layers' parameters, stacked on a leading axis.
+        x: The first block's input, any pytree of arrays.
+        plan: A Plan without step fields, or the name of a built-in policy.
+        shared: Arrays that every layer reads. They receive gradients.
+        ctx: The seed, step and example ids. Each block gets it with its own `layer`.
+
+    >>> def block(w, x, shared, ctx):
+    ...     return x + jnp.tanh(x @ w)
+    >>> loss = lambda w: apply_stack(block, w, jnp.ones((2, 8)), "sqrt").sum()
+    >>> jax.grad(loss)(jnp.zeros((12, 8, 8))).shape
+    (12, 8, 8)
+    """
+    plan = as_plan(plan)
+    for field in STEP_FIELDS:
+        if getattr(plan, field) != Plan.model_fields[field].default:
+            raise InputError(
+                f"{field}: {getattr(plan, field)} belongs to the whole train step, which "
+                "apply_stack does not see. Use make_step, or remove it from the plan"
+            )
+    depths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
+    depths |= {(block.layers,)} if isinstance(block, Stack) else set()
+    if len(depths) != 1 or depths & {(), (0,)}:
+        raise InputError(
+            f"params: leading axes {sorted(depths)} give no single depth. Stack the layers' "
+            "parameters on axis 0; without parameters, pass Stack(block, layers)"
+        )
+    stack = block if isinstance(block, Stack) else Stack(block, depths.pop()[0])
+    params, x, side = jax.tree.map(jnp.asarray, (params, x, Side(shared, ctx or Context())))
+    return run_stack(stack, plan, params, x, side)

@@ -1,0 +1,1 @@
+"""Values only: configs, cells, models and plans. Nothing here imports JAX."""

@@ -1,0 +1,199 @@
+"""A Config: a grid of cells, and how to run it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import pydantic
+from pydantic import Field
+
+from rematlab.spec.catalog import resolve_model, resolve_policy
+from rematlab.spec.cell import Cell
+from rematlab.spec.errors import InputError, located, quote, unknown
+from rematlab.spec.values import Value, between, explain
+from rematlab.spec.yaml_text import NULLS, read_yaml
+
+MAX_CELLS = 10_000
+MAX_EXCLUDES = 200
+MLP_BATCH_SIZE = 64
+
+SETTINGS = tuple(key for key in Cell.model_fields if key not in ("model", "plan"))
+DEFAULT_AXES: dict[str, Any] = {
+    "models": ["vanilla", "vit_t"],
+    "policies": ["none", "full", "dots_with_no_batch_dims", "mid_attention"],
+    **{key: Cell.model_fields[key].default for key in SETTINGS},
+    "batch_size": None,
+    "per_device_batch_size": None,
+}
+
+
+class Options(Value):
+    """How a grid is run. These are no part of a cell, so changing one keeps finished work."""
+
+    measure: bool = True
+    rounds: Annotated[int, between(1, 100)] = 3
+    timeout_s: Annotated[float, Field(gt=0, le=10**6)] = 1800
+    retry: bool = False
+    output: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] = "results"
+
+
+KEYS = (*DEFAULT_AXES, *Options.model_fields, "exclude")
+
+
+class Source(NamedTuple):
+    """Settings from one place: a file, or the command line."""
+
+    place: str
+    values: Mapping[str, Any]
+    folder: Path = Path()
+
+    @classmethod
+    def file(cls, path: Path) -> "Source":
+        """The settings in a config file, whose plan files are looked for beside it."""
+        return cls(str(path), read_yaml(path), path.parent)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A validated grid."""
+
+    cells: tuple[Cell, ...]
+    options: Options
+
+
+def load_config(sources: Sequence[Source]) -> Config:
+    """Validate and expand a grid. For each key, the last source that has it wins."""
+    origin = dict.fromkeys(DEFAULT_AXES, Source("defaults", DEFAULT_AXES))
+    for source in sources:
+        for key in source.values:
+            if key not in KEYS:
+                with located(source.place):
+                    raise unknown("key", key, KEYS)
+            origin[key] = source
+    axes = {}
+    for key in DEFAULT_AXES:
+        with located(origin[key].place):
+            axes[key] = _axis(key, origin[key].values[key], origin[key].folder)
+    excludes = []
+    if source_of_excludes := origin.get("exclude"):
+        with located(source_of_excludes.place):
+            excludes = _excludes(source_of_excludes, axes)
+    with located(sources[-1].place if sources else "defaults"):
+        cells = tuple(dict.fromkeys(_expand(axes, excludes)))
+        if not cells:
+            raise InputError("exclude: leaves no cell. Remove a rule")
+    return Config(cells, load_options(sources))
+
+
+def load_options(sources: Sequence[Source], keys: Sequence[str] = KEYS) -> Options:
+    """The options among `keys`, whatever else the sources say."""
+    options = Options()
+    for key in (key for key in Options.model_fields if key in keys):
+        for source in [source for source in sources if key in source.values][-1:]:
+            with located(source.place):
+                values = _listed(source.values[key])
+                if len(values) != 1:
+                    raise InputError(f"{key}: {quote(values)} cannot be an axis. Give one value")
+                options = options.replace(**{key: values[0]})
+    return options
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+@functools.cache
+def _adapter(key: str) -> pydantic.TypeAdapter[Any]:
+    field = Cell.model_fields[key.removeprefix("per_device_")]
+    return pydantic.TypeAdapter(field.rebuild_annotation())
+
+
+def _setting(key: str, value: Any) -> Any:
+    is_null = value is None or str(value).lower() in NULLS
+    if is_null and DEFAULT_AXES[key] is None:
+        return None
+    if is_null and key != "xla_flags":
+        raise InputError(f"has no value. Give one, such as {DEFAULT_AXES[key]}, or remove the key")
+    try:
+        return _adapter(key).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise explain(error) from None
+
+
+def _axis(key: str, given: Any, folder: Path) -> list[Any]:
+    resolvers: dict[str, Callable[[Any], Any]] = {
+        "models": resolve_model,
+        "policies": lambda entry: resolve_policy(entry, folder),
+    }
+    resolve = resolvers.get(key, functools.partial(_setting, key))
+    entries = _listed(given)
+    if not 1 <= len(entries) <= MAX_CELLS:
+        raise InputError(f"{key}: has {len(entries):,} values. Give 1 to {MAX_CELLS:,}")
+    values: dict[Any, Any] = {}
+    for index, entry in enumerate(entries):
+        with located(f"{key}[{index}]" if isinstance(given, list) else key):
+            value = resolve(entry)
+            if _word(value) in values:
+                raise InputError(f"{quote(_word(value))} is listed twice. Remove or rename one")
+            values[_word(value)] = value
+    return list(values.values())
+
+
+def _word(value: Any) -> Any:
+    """What identifies a value on its axis."""
+    return value.name.lower() if isinstance(value, Value) and hasattr(value, "name") else value
+
+
+def _excludes(source: Source, axes: dict[str, list[Any]]) -> list[dict[str, set[Any]]]:
+    rules = _listed(source.values["exclude"] or [])
+    if len(rules) > MAX_EXCLUDES:
+        raise InputError(f"exclude: has {len(rules):,} rules. Give at most {MAX_EXCLUDES}")
+    excludes = []
+    for index, rule in enumerate(rules):
+        with located(f"exclude[{index}]"):
+            if not isinstance(rule, dict) or not rule:
+                raise InputError(f"{quote(rule)} is not a rule. Write {{models: M, devices: N}}")
+            for key in rule:
+                if key not in axes:
+                    raise unknown("axis", key, axes)
+            excludes.append(
+                {
+                    key: {_excluded(key, entry, axes[key], source) for entry in _listed(given)}
+                    for key, given in rule.items()
+                }
+            )
+    return excludes
+
+
+def _excluded(key: str, entry: Any, axis: list[Any], source: Source) -> Any:
+    if key in ("models", "policies") and str(entry).strip().lower() in map(_word, axis):
+        return str(entry).strip().lower()
+    # A valid value that is not in this grid excludes nothing; a mistyped one is an error.
+    return _word(_axis(key, entry, source.folder)[0])
+
+
+def _expand(axes: dict[str, list[Any]], excludes: list[dict[str, set[Any]]]) -> Iterator[Cell]:
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_CELLS:
+        shape = " × ".join(f"{len(v)} {key}" for key, v in axes.items() if len(v) > 1)
+        raise InputError(
+            f"{shape} make {count:,} cells, over the limit of {MAX_CELLS:,}. Shorten a list"
+        )
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        model = point["models"]
+        if point["per_device_batch_size"]:
+            point["batch_size"] = point["per_device_batch_size"] * point["devices"]
+        elif point["batch_size"] is None:
+            usual = Cell.model_fields["batch_size"].default
+            point["batch_size"] = MLP_BATCH_SIZE if model.family == "mlp" else usual
+        if any(all(_word(point[key]) in rule[key] for key in rule) for rule in excludes):
+            continue
+        if not model.has_sequence:
+            point["seq_len"] = None
+        settings = {key: point[key] for key in SETTINGS}
+        yield Cell.parse({"model": model, "plan": point["policies"]} | settings)

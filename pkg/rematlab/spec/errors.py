@@ -1,0 +1,37 @@
+"""The errors that a user can cause, and the wording they share."""
+
+import difflib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """Bad input. The message names the key, the value and the remedy."""
+
+
+class Unsupported(ValueError):
+    """A valid request that this model, backend or combination cannot carry out."""
+
+
+def quote(value: object) -> str:
+    """A value as it appears in a message: on one line, and short."""
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def unknown(kind: str, value: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not in a table."""
+    names = list(known)
+    close = difflib.get_close_matches(str(value)[:80].lower(), names, n=1)
+    hint = f" Did you mean {quote(close[0])}?" if close else ""
+    return InputError(f"no {kind} {quote(value)}.{hint} Known: {', '.join(names)}")
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put a file or key in front of any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -1,0 +1,164 @@
+"""A Plan: what a train step keeps, and what it computes again."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import pydantic
+import yaml
+from pydantic import AfterValidator, BeforeValidator
+
+from rematlab.spec.errors import InputError, located, quote
+from rematlab.spec.model import MAX_LAYERS
+from rematlab.spec.values import NULLABLE, ONE_OR_MANY, Name, Value, between, one_of, whole_number
+from rematlab.spec.yaml_text import parse_yaml, read_yaml
+
+PLAN_VERSION = 1
+BLOCK_INPUT = "block_input"
+STEP_FIELDS = ("microbatches", "loss_chunks", "fused_update", "streamed")
+
+# Words in `save` that stand for a class of tensors rather than for one name.
+TENSOR_CLASSES = ("everything", "dots", "dots_with_no_batch_dims", "all_but_scores")
+
+
+def _canonical(names: tuple[str, ...]) -> tuple[str, ...]:
+    reserved = (*TENSOR_CLASSES, BLOCK_INPUT)
+    for name in names:
+        if "," in name:
+            raise InputError(f"{quote(name)} is one name. Write several as a list: [{name}]")
+    return tuple(sorted({n.lower() if n.lower() in reserved else n for n in names}))
+
+
+def _microbatches(value: Any) -> int | str:
+    return "max" if str(value).strip().lower() == "max" else whole_number(1, 2**16)(value)
+
+
+Tensors = Annotated[tuple[Name, ...], ONE_OR_MANY, AfterValidator(_canonical)]
+LayerIndex = Annotated[int, between(-MAX_LAYERS, MAX_LAYERS)]
+Chunks = Annotated[int, between(1, 1024)]
+
+
+class Choice(NamedTuple):
+    """What one layer does with its tensors. Those in neither list are recomputed."""
+
+    save: tuple[str, ...]
+    offload: tuple[str, ...]
+
+
+class _Chooses(Value):
+    save: Tensors = ()
+    offload: Tensors = ()
+
+    @pydantic.model_validator(mode="after")
+    def _one_place_each(self) -> Self:
+        for name in self.offload:
+            if name in TENSOR_CLASSES:
+                raise InputError(f"offload: {quote(name)} is a class. Offload tensors by name")
+            if name in self.save:
+                raise InputError(f"{quote(name)} is in both save and offload. Keep it in one")
+        return self
+
+
+class LayerRule(_Chooses):
+    """Another choice for the layers `start:stop:every`, counted as in a Python slice."""
+
+    start: LayerIndex = 0
+    stop: Annotated[LayerIndex | None, NULLABLE] = None
+    every: Annotated[int, between(1, MAX_LAYERS)] = 1
+
+    def indices(self, depth: int) -> range:
+        """The layers that this rule covers in a stack."""
+        return range(depth)[self.start : self.stop : self.every]
+
+
+class Plan(_Chooses):
+    """How to trade memory for time. No plan changes the loss or the gradients.
+
+    The default recomputes each block from its input. docs/plans.md explains every field.
+
+    >>> Plan(save=["qkv", "context"], microbatches=2).write("plan.yaml")  # doctest: +SKIP
+    >>> Plan.named("mid_attention").save
+    ('mid_attention',)
+    """
+
+    name: Name = "custom"
+    layers: Annotated[tuple[LayerRule, ...], ONE_OR_MANY] = ()
+    schedule: Annotated[str, one_of("schedule", "layerwise", "sqrt", "binomial", "reversible")] = (
+        "layerwise"
+    )
+    snapshots: Annotated[Annotated[int, between(1, MAX_LAYERS)] | None, NULLABLE] = None
+    unroll: Annotated[bool | None, NULLABLE] = None
+    mlp_chunks: Chunks = 1
+    microbatches: Annotated[int | Literal["max"], BeforeValidator(_microbatches)] = 1
+    loss_chunks: Chunks = 1
+    fused_update: bool = False
+    streamed: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _snapshots_go_with_binomial(self) -> Self:
+        if self.schedule == "binomial" and self.snapshots is None:
+            raise InputError("snapshots: missing. Say how many block inputs binomial may hold")
+        if self.schedule != "binomial" and self.snapshots is not None:
+            raise InputError("snapshots: needs `schedule: binomial`. Add that, or remove this")
+        return self
+
+    @property
+    def updates_in_backward(self) -> bool:
+        """Whether each layer is updated as soon as its gradient exists."""
+        return self.fused_update or self.streamed
+
+    @property
+    def uses_host(self) -> bool:
+        """Whether anything is moved to host memory."""
+        return self.streamed or any(part.offload for part in (self, *self.layers))
+
+    def choices(self, depth: int) -> list[Choice]:
+        """Each layer's choice. Where rules overlap, the last one wins."""
+        choices = [Choice(self.save, self.offload)] * depth
+        for rule in self.layers:
+            for index in rule.indices(depth):
+                choices[index] = Choice(rule.save, rule.offload)
+        return choices
+
+    def to_dict(self) -> dict[str, Any]:
+        """The versioned form that files hold, without fields that are at their default."""
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        return {"version": PLAN_VERSION, "name": self.name} | fields
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`. A missing version means 1."""
+        fields = dict(data)
+        with located("version"):
+            version = whole_number(1, 2**31)(fields.pop("version", 1))
+            if version > PLAN_VERSION:
+                raise InputError(f"{version} is from a newer rematlab. Upgrade to read this plan")
+        return cls.parse(fields)
+
+    def to_yaml(self) -> str:
+        """The plan as the text of a plan file."""
+        return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+
+    @classmethod
+    def from_yaml(cls, text: str) -> Self:
+        """The plan in the text of a plan file."""
+        return cls.from_dict(parse_yaml(text))
+
+    def write(self, path: str | Path) -> None:
+        """Write a plan file."""
+        Path(path).write_text(self.to_yaml(), encoding="utf-8")
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        """Read a plan file. A plan with no name takes the file's."""
+        data = read_yaml(Path(path))
+        with located(path):
+            if not data:
+                raise InputError("holds no plan. Write at least `save: []`")
+            return cls.from_dict({"name": Path(path).stem} | data)
+
+    @staticmethod
+    def named(name: str) -> "Plan":
+        """A built-in policy."""
+        from rematlab.spec.catalog import named_policy  # The catalog is made of Plans.
+
+        return named_policy(name)

@@ -1,0 +1,99 @@
+"""Reads YAML as people save it, without YAML's guesses about types.
+
+Every scalar but null stays text, and the field that receives it decides what it means. So `1e-4`
+and `"2"` are numbers where a number is due, and a policy called `no` or `007` keeps its name.
+"""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rematlab.spec.errors import InputError, located, quote
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_VALUES = 50_000
+MAX_DEPTH = 16
+NULLS = ("", "~", "null", "none")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file."""
+    with located(path):
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"cannot read it: {error.strerror}. Check the path") from None
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"larger than the limit of {MAX_FILE_BYTES // 1024} KiB. Split it")
+        return parse_yaml(_decode(data))
+
+
+def parse_yaml(text: str) -> dict[str, Any]:
+    """The mapping in YAML text, with lower-case keys."""
+    try:
+        node = yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        remedy = ". Indent with spaces" if r"'\t'" in str(error.problem) else ""
+        raise InputError(f"{line}not valid YAML: {error.problem}{remedy}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError(f"nested deeper than the limit of {MAX_DEPTH}") from None
+    value = None if node is None else _Builder().build(node, 0)
+    if not isinstance(value, dict | None):
+        raise InputError(f"expected lines of `key: value`, not {quote(value)}")
+    return value or {}
+
+
+def _decode(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line}: not UTF-8 text. Save the file as UTF-8") from None
+
+
+class _Builder:
+    """Turns nodes into values, counting them because aliases can multiply a small file."""
+
+    def __init__(self) -> None:
+        self.values = 0
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise InputError(f"more than the limit of {MAX_VALUES:,} values. Split it")
+        if depth > MAX_DEPTH:
+            raise InputError(f"nested deeper than the limit of {MAX_DEPTH}")
+        if isinstance(node, yaml.ScalarNode):
+            # `none` is a policy and a mask, so only the field can tell whether it means null.
+            is_null = node.style is None and node.value.lower() in ("", "~", "null")
+            return None if is_null else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        return self.mapping(node, depth)
+
+    def mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            line = f"line {key_node.start_mark.line + 1}"
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{line}: a key must be a plain word")
+            key = key_node.value.strip().lower()
+            value = self.build(value_node, depth + 1)
+            if key == "<<":
+                for other in reversed(value if isinstance(value, list) else [value]):
+                    if not isinstance(other, dict):
+                        raise InputError(f"{line}: `<<` merges mappings, not {quote(other)}")
+                    merged |= other
+            elif key in own:
+                raise InputError(f"{line}: duplicate key {quote(key)}. Keep one of them")
+            else:
+                own[key] = value
+        return merged | own

@@ -1,0 +1,1 @@
+"""The train state and the sharded step."""

@@ -1,0 +1,56 @@
+"""Updates each layer during the backward pass, so that the whole gradient never exists."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from rematlab.remat.trees import put, take
+from rematlab.workload import Tree
+
+Update = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree]]
+"""`update(params, opt_state, gradient_sum, totals) -> (params, opt_state)`, for one part."""
+
+
+class Updates(struct.PyTreeNode):
+    """A store that holds a stack's parameters and optimizer state, and updates them in place.
+
+    Attributes:
+        stacked: `(params, opt_state)` of all layers; in host memory when `streamed`.
+        current: The same for the layer that is updated next. Were it sliced where it is used, the
+            compiler could not order those reads before the write, and would copy the whole stack.
+        totals: The loss sum and the weight.
+    """
+
+    stacked: tuple[Tree, Tree]
+    depth: int = struct.field(pytree_node=False)
+    update: Update = struct.field(pytree_node=False)
+    streamed: bool = struct.field(pytree_node=False)
+    current: Any = None
+    totals: Any = None
+
+    def begin(self, totals: jax.Array) -> Self:
+        """Ready for the backward pass."""
+        return self.replace(current=self._fetch(self.stacked, self.depth - 1), totals=totals)
+
+    def read(self, index: Any) -> Tree:
+        return self._fetch(self.stacked[0], index)
+
+    def top(self, index: Any) -> Tree:
+        return self.current[0]
+
+    def write(self, index: Any, gradient: Tree) -> Self:
+        updated = self.update(*self.current, gradient, self.totals)  # type: ignore[call-arg]
+        stacked = put(self.stacked, self._beside_stack(index), self._beside_stack(updated))
+        return self.replace(
+            stacked=stacked, current=self._fetch(stacked, jnp.maximum(index - 1, 0))
+        )
+
+    def _beside_stack(self, tree: Tree) -> Tree:
+        return jax.device_put(tree, jax.memory.Space.Host) if self.streamed else tree
+
+    def _fetch(self, stacked: Tree, index: Any) -> Tree:
+        layer = take(stacked, self._beside_stack(index))
+        return jax.device_put(layer, jax.memory.Space.Device) if self.streamed else layer

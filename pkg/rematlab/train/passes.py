@@ -1,0 +1,116 @@
+"""A workload's forward and backward passes, for the loss summed over some examples.
+
+The sum is differentiated, and gradients are divided by the total weight afterwards. That is exact
+under padding and microbatches, and keeps float16 gradients from underflowing.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rematlab.remat.chunks import map_chunks
+from rematlab.remat.layer import Layer
+from rematlab.remat.schedule import Backward, Side
+from rematlab.remat.stack import make_schedule, run_stack
+from rematlab.remat.store import Store
+from rematlab.remat.trees import add, zero_gradient
+from rematlab.spec.errors import Unsupported
+from rematlab.spec.plan import Plan
+from rematlab.workload import Block, Context, Tree, Workload
+
+
+def embed_block(workload: Workload) -> Block:
+    """The embedding with a block's signature; the batch takes the place of `shared`."""
+    return lambda outer, _, batch, ctx: workload.embed(outer, batch, ctx)
+
+
+def head_block(workload: Workload, chunks: int) -> Block:
+    """The head, in chunks of positions if asked, as a float32 pair: loss sum and weight."""
+    if chunks > 1 and not workload.positionwise_head:
+        raise Unsupported("loss_chunks: this model's head is not a sum over positions")
+
+    def head(outer: Tree, x: Tree, batch: Tree, ctx: Context) -> jax.Array:
+        loss_sum, weight = workload.head(outer, x, batch, ctx)
+        return jnp.stack([jnp.asarray(value, jnp.float32) for value in (loss_sum, weight)])
+
+    def chunked(outer: Tree, x: Tree, batch: Tree, ctx: Context) -> jax.Array:
+        def run(chunk: Any, ctx: Context) -> jax.Array:
+            return jax.checkpoint(head)(outer, *chunk, ctx)
+
+        return jnp.concatenate(map_chunks(run, (x, batch), ctx, chunks, "loss_chunks")).sum(0)
+
+    return head if chunks == 1 else chunked
+
+
+def stack_contexts(workload: Workload, ctx: Context) -> list[Context]:
+    """The context of each stack's first layer, then the head's. The embedding is layer -1."""
+    firsts = itertools.accumulate((stack.layers for stack in workload.stacks), initial=1)
+    return [ctx._replace(layer=ctx.layer + first) for first in firsts]
+
+
+def loss_and_weight(
+    workload: Workload, plan: Plan, params: Tree, batch: Tree, ctx: Context
+) -> jax.Array:
+    """The forward pass, for JAX to differentiate."""
+    outer, contexts = params["outer"], stack_contexts(workload, ctx)
+    x, shared = workload.embed(outer, batch, ctx)
+    for stack, stacked, first in zip(workload.stacks, params["stacks"], contexts, strict=False):
+        if stack.enter:
+            x, shared = stack.enter(outer, (x, shared), batch, first)
+        x = run_stack(stack, plan, stacked, x, Side(shared, first))
+    return head_block(workload, plan.loss_chunks)(outer, x, batch, contexts[-1])
+
+
+def backpropagate(
+    workload: Workload,
+    plan: Plan,
+    outer: Tree,
+    stores: Sequence[Store],
+    batch: Tree,
+    ctx: Context,
+    *,
+    microbatched: bool = False,
+    prepare: Callable[[Any, jax.Array], Store] = lambda store, _: store,
+) -> tuple[jax.Array, Tree, list[Any]]:
+    """Both passes, handing each layer's gradient to its stack's store as soon as it exists.
+
+    Args:
+        microbatched: Whether `batch` and `ctx` have a leading axis to loop over inside each layer.
+        prepare: Readies a store for its backward pass, given the loss sum and weight.
+
+    Returns:
+        The loss sum and weight, the gradient of `outer`, and the stores.
+    """
+    contexts = stack_contexts(workload, ctx)
+    embed = Layer(embed_block(workload), microbatched)
+    (x, shared), embed_kept = embed.record(outer, None, batch, ctx)
+    passed = []
+    for stack, store, first in zip(workload.stacks, stores, contexts, strict=False):
+        enter, enter_kept = stack.enter and Layer(stack.enter, microbatched), None
+        if enter:
+            (x, shared), enter_kept = enter.record(outer, (x, shared), batch, first)
+        schedule = make_schedule(stack, plan, microbatched=microbatched)
+        x, tape = schedule.forward(store, x, Side(shared, first))
+        passed.append((schedule, store, tape, Side(shared, first), enter, enter_kept))
+
+    head = Layer(head_block(workload, plan.loss_chunks), microbatched)
+    seed = jnp.broadcast_to(jnp.array([1, 0], jnp.float32), (*ctx.step.shape, 2))
+    d_outer, (totals, dx, _) = head.through(outer, x, batch, contexts[-1], seed)
+    totals = totals.reshape(-1, 2).sum(0)
+
+    d_shared = zero_gradient(shared)
+    written: list[Store] = []
+    for schedule, store, tape, side, enter, enter_kept in reversed(passed):
+        state = schedule.backward(Backward(prepare(store, totals), dx, d_shared), tape, side)
+        dx, d_shared = state.dx, state.d_shared
+        written.insert(0, state.store)
+        if enter:
+            more, ((dx, d_shared), _) = enter.pull(
+                outer, enter_kept, batch, side.ctx, (dx, d_shared)
+            )
+            d_outer = add(d_outer, more)
+    more, _ = embed.pull(outer, embed_kept, batch, ctx, (dx, d_shared))
+    return totals, add(d_outer, more), written

@@ -1,0 +1,134 @@
+"""One train step as a pure function: gradients, their mean over devices, and the update."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from rematlab.remat.store import Gradients
+from rematlab.remat.trees import add, zero_gradient
+from rematlab.spec.errors import Unsupported
+from rematlab.spec.plan import Plan
+from rematlab.train.fused import Updates
+from rematlab.train.passes import backpropagate, loss_and_weight
+from rematlab.train.state import TrainState
+from rematlab.workload import Context, Tree, Workload
+
+
+def microbatch_count(plan: Plan, per_device: int) -> int:
+    """How many microbatches each device runs."""
+    count = per_device if plan.microbatches == "max" else plan.microbatches
+    if per_device % count:
+        raise Unsupported(
+            f"microbatches: {count} does not divide the batch of {per_device} on each device. "
+            "Use a divisor of it, or `max`"
+        )
+    return count
+
+
+def first_context(step: Any, seed: Any, examples: Any) -> Context:
+    """The embedding's context."""
+    return Context(seed, step, jnp.int32(-1), examples, jnp.int32(0))
+
+
+def _split(batch: Tree, ctx: Context, count: int) -> tuple[Tree, Context]:
+    """A leading axis of microbatches. Each takes every count-th example, so none changes device."""
+
+    def split(x: jax.Array) -> jax.Array:
+        if x.ndim == 0:
+            return jnp.broadcast_to(x, (count,))
+        return x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
+
+    return jax.tree.map(split, (batch, ctx))
+
+
+@dataclass(frozen=True)
+class Update:
+    """`(state, batch, examples) -> (state, metrics)`.
+
+    Attributes:
+        optimizer: The user's own, for one layer or for `outer`. The state has it for all.
+        axis: The `shard_map` axis to sum over, or None where the compiler places the sums.
+    """
+
+    workload: Workload
+    optimizer: optax.GradientTransformation
+    plan: Plan
+    microbatches: int
+    axis: str | None
+
+    def __call__(self, state: TrainState, batch: Tree, examples: jax.Array) -> Any:
+        inputs = batch, first_context(state.step, state.seed, examples)
+        if self.microbatches > 1:
+            inputs = _split(*inputs, self.microbatches)
+        if self.plan.updates_in_backward:
+            state, totals = self._fused(state, *inputs)
+        else:
+            gradient = self._accumulated if self.microbatches > 1 else self._plain
+            totals, sums = gradient(state.params, *inputs)
+            totals = self._sum(totals)
+            state = state.apply_gradients(self._mean(sums, totals))
+        return state, {"loss": self._divide(totals[0], totals), "weight": totals[1]}
+
+    def _plain(self, params: Tree, batch: Tree, ctx: Context) -> tuple[jax.Array, Tree]:
+        def loss_sum(params: Tree) -> tuple[jax.Array, jax.Array]:
+            totals = loss_and_weight(self.workload, self.plan, params, batch, ctx)
+            return totals[0], totals
+
+        sums, totals = jax.grad(loss_sum, has_aux=True)(params)
+        return totals, sums
+
+    def _accumulated(self, params: Tree, batch: Tree, ctx: Context) -> tuple[jax.Array, Tree]:
+        # Adding layer by layer needs one copy of the gradient; adding jax.grad's result needs two.
+        def body(so_far: Any, one: Any) -> Any:
+            totals, sums = so_far
+            stores = list(map(Gradients, params["stacks"], sums["stacks"]))
+            more, d_outer, stores = backpropagate(
+                self.workload, self.plan, params["outer"], stores, *one
+            )
+            stacks = tuple(store.total for store in stores)
+            return (totals + more, {"outer": add(sums["outer"], d_outer), "stacks": stacks}), None
+
+        return lax.scan(body, (jnp.zeros(2, jnp.float32), zero_gradient(params)), (batch, ctx))[0]
+
+    def _fused(self, state: TrainState, batch: Tree, ctx: Context) -> tuple[TrainState, jax.Array]:
+        parts = zip(state.params["stacks"], state.opt_state["stacks"], strict=True)
+        totals, d_outer, stores = backpropagate(
+            self.workload,
+            self.plan,
+            state.params["outer"],
+            [
+                Updates(part, stack.layers, self._update_part, self.plan.streamed)
+                for part, stack in zip(parts, self.workload.stacks, strict=True)
+            ],
+            batch,
+            ctx,
+            microbatched=self.microbatches > 1,
+            prepare=lambda store, totals: store.begin(self._sum(totals)),
+        )
+        totals = self._sum(totals)
+        outer = self._update_part(state.params["outer"], state.opt_state["outer"], d_outer, totals)
+        params, opt_state = (
+            {"outer": outer[i], "stacks": tuple(store.stacked[i] for store in stores)}
+            for i in (0, 1)
+        )
+        return state.replace(step=state.step + 1, params=params, opt_state=opt_state), totals
+
+    def _update_part(self, params: Tree, opt_state: Tree, sums: Tree, totals: jax.Array) -> Any:
+        updates, opt_state = self.optimizer.update(self._mean(sums, totals), opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    def _sum(self, tree: Tree) -> Tree:
+        return tree if self.axis is None else lax.psum(tree, self.axis)
+
+    def _mean(self, sums: Tree, totals: jax.Array) -> Tree:
+        return jax.tree.map(lambda x: self._divide(x, totals), self._sum(sums))
+
+    @staticmethod
+    def _divide(x: jax.Array, totals: jax.Array) -> jax.Array:
+        # A batch of nothing but padding has no loss and no gradient.
+        scale = 1 / jnp.where(totals[1] == 0, 1, totals[1])
+        return (x.astype(jnp.promote_types(x.dtype, jnp.float32)) * scale).astype(x.dtype)

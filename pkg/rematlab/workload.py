@@ -1,0 +1,116 @@
+"""What a model looks like to rematlab: embed, then stacks of like blocks, then a head."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Tree = Any
+
+
+class Context(NamedTuple):
+    """All that a block's randomness may depend on, so that no plan can change it.
+
+    Attributes:
+        seed: The run's seed.
+        step: The number of updates so far.
+        layer: The block's index, counted through all stacks.
+        examples: One id for each example in `x`, the same however the batch is split.
+        offset: The position of the first token in `x`; above 0 inside a chunk.
+    """
+
+    seed: Any = 0
+    step: Any = 0
+    layer: Any = 0
+    examples: Any = None
+    offset: Any = 0
+
+
+Block = Callable[[Tree, Tree, Tree, Context], Tree]
+"""`block(layer_params, x, shared, ctx) -> x`. It must not close over traced values."""
+
+
+@dataclass(frozen=True)
+class Positionwise:
+    """Marks a part of a block that treats each position (axis 1 of `x`) on its own.
+
+    A plan's `mlp_chunks` runs such a part over a few positions at a time.
+    """
+
+    part: Block
+
+    def __call__(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
+        return self.part(params, x, shared, ctx)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A block made of two parts, one after the other. Both get the layer's parameters."""
+
+    first: Block
+    second: Block
+
+    def __call__(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
+        return self.second(params, self.first(params, x, shared, ctx), shared, ctx)
+
+
+@dataclass(frozen=True)
+class Reversible:
+    """A block on two streams: `y1 = x1 + f(x2)`, then `y2 = x2 + g(y1)`.
+
+    The schedule `reversible` rebuilds its input from its output.
+    """
+
+    f: Block
+    g: Block
+
+    def __call__(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
+        x1, x2 = x
+        y1 = jax.tree.map(jnp.add, x1, self.f(params, x2, shared, ctx))
+        return y1, jax.tree.map(jnp.add, x2, self.g(params, y1, shared, ctx))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Like blocks, whose parameters are stacked on a leading axis.
+
+    Attributes:
+        block: One layer.
+        layers: How many there are.
+        enter: `enter(outer, (x, shared), batch, ctx) -> (x, shared)` runs before the first layer;
+            this is where an encoder's output becomes a decoder's `shared`.
+        unroll: Whether the layers are unrolled when the plan does not say.
+    """
+
+    block: Block
+    layers: int
+    _: dataclasses.KW_ONLY
+    enter: Block | None = None
+    unroll: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A model and its loss, as pure functions.
+
+    Attributes:
+        init: `init(key) -> {"outer": tree, "stacks": (tree, ...)}`. Embed and head share `outer`.
+        embed: `embed(outer, batch, ctx) -> (x, shared)`.
+        stacks: One or more stacks, run in order.
+        head: `head(outer, x, batch, ctx) -> (loss_sum, weight)`. The loss is their quotient, each
+            summed over the global batch first. The weight gets no gradient.
+        sample_batch: `sample_batch(key, batch_size) -> batch`, with examples on each leaf's axis 0.
+        positionwise_head: Whether the head is a sum over positions, which allows `loss_chunks`.
+        param_axes: Logical axis names: a PartitionSpec for each leaf of the parameters.
+    """
+
+    init: Callable[[jax.Array], dict[str, Tree]]
+    embed: Callable[[Tree, Tree, Context], tuple[Tree, Tree]]
+    stacks: tuple[Stack, ...]
+    head: Callable[[Tree, Tree, Tree, Context], tuple[jax.Array, jax.Array]]
+    sample_batch: Callable[[jax.Array, int], Tree] | None = None
+    positionwise_head: bool = False
+    param_axes: Tree = None
