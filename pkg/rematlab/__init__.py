@@ -18,8 +18,8 @@ _MODULES = {
     "train.state": ("TrainState", "ema_update"),
     "train.step": ("make_step",),
     "results.store": ("read_summary",),
+    "report.growth": ("plot_growth",),
     "report.figures": (
-        "plot_growth",
         "plot_memory_parts",
         "plot_overhead",
         "plot_pareto",

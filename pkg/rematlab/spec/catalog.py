@@ -80,10 +80,17 @@ def resolve_model(entry: Any) -> ModelSpec:
     return ModelSpec.parse(base | fields)
 
 
+def plan_path(entry: Any, folder: Path) -> Path | None:
+    """The file that an entry of `policies` names, if it names one."""
+    if isinstance(entry, str) and entry.strip().lower().endswith((".yaml", ".yml", ".json")):
+        return folder / Path(entry.strip()).expanduser()
+    return None
+
+
 def resolve_policy(entry: Any, folder: Path) -> Plan:
     """A built-in name, a plan file relative to `folder`, or a plan with an optional `base`."""
-    if isinstance(entry, str) and entry.strip().lower().endswith((".yaml", ".yml", ".json")):
-        return Plan.read(folder / Path(entry.strip()).expanduser())
+    if path := plan_path(entry, folder):
+        return Plan.read(path)
     if not isinstance(entry, dict):
         return named_policy("null" if entry is None else entry)
     fields = dict(entry)

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+# JAX's CUDA 13 build needs driver 580 or newer. Without a driver, this is empty.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell test $(DRIVER) -ge 580 && echo cuda || echo cuda12))
+
+# Imports are several times slower without bytecode, and pip compiles it on one core only.
+define install
+"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --editable '.$(1)'
+-"$(BIN)/python" -m compileall -qq -j 0 -x '/tests/' "$(VENV)/lib" pkg
+touch "$@"
+endef
+
+.PHONY: all test lint acceptance benchmark
+
+all: $(VENV)/.installed
+	"$(BIN)/python" -m snakemake --cores all
+
+test: $(VENV)/.installed-dev
+	"$(BIN)/python" -m pytest -n 2 $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	"$(BIN)/snakefmt" --check Snakefile workflow
+	"$(BIN)/python" -m snakemake --lint
+
+acceptance: $(VENV)/.installed-dev
+	"$(BIN)/python" -m pytest -m acceptance -s $(PYTEST_ARGS)
+
+benchmark: $(VENV)/.installed
+	"$(BIN)/python" -m benchmarks.kernels
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rematlab needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv "$(VENV)"
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(call install,$(if $(CUDA),[$(CUDA)]))
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(call install,[dev])

@@ -1,0 +1,8 @@
+configfile: "config.yaml"
+
+
+include: "workflow/Snakefile"
+
+
+# Snakemake forgets the default target of an included file.
+workflow.default_target = "all"

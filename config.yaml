@@ -1,0 +1,30 @@
+# The default grid. A list makes a setting an axis; docs/config.md has the details.
+
+# A built-in name, or an override such as {name: deep, base: vit_t, layers: 48}.
+models: [vanilla, vit_t]
+
+# A built-in name, a plan file, or a plan such as {name: mine, save: [qkv, context]}.
+policies: [none, full, dots_with_no_batch_dims, mid_attention]
+
+devices: [1, 2]             # real GPUs or TPUs if there are any, otherwise virtual CPU devices
+batch_size: null            # global; null is 8, or 64 for the model mlp
+per_device_batch_size: null # if set, it wins over batch_size
+seq_len: 128                # half the built-in default, so that this grid takes minutes on a laptop
+dtype: float32              # of the computation: float32, bfloat16, float16
+param_dtype: float32        # of the parameters
+optimizer: sgd              # sgd, adamw, adafactor
+kernels: tuned              # tuned, or reference: stock Flax layers, the baseline
+sharding: dp                # dp (shardings on jit), or shard_map (explicit mean of gradients)
+target: local               # the hardware that the job runs on
+xla_flags: ""               # added to your own XLA_FLAGS
+memory_limit: null          # per device, such as 40GiB; null is memory_fraction of the device
+memory_fraction: null       # also given to JAX's allocator; null is JAX's own 0.75
+
+exclude: []                 # combinations to leave out, such as {models: vit_t, devices: 2}
+
+# These take one value each.
+measure: true               # false compiles only, and allocates nothing
+rounds: 3                   # fresh processes that time each cell
+timeout_s: 1800             # for each job
+retry: false                # true runs the cells again that timed out or were killed
+output: results

@@ -1,0 +1,1 @@
+"""Everything that is counted, read from the compiler, or measured about a cell."""

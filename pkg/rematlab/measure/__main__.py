@@ -1,0 +1,51 @@
+"""Measures one cell from its JSON file, without Snakemake."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from rematlab.measure.supervisor import supervise
+from rematlab.results import files
+from rematlab.results.collect import CellFiles, collect
+from rematlab.results.store import read_rows
+from rematlab.spec.cell import Cell
+from rematlab.spec.config import Options
+from rematlab.spec.errors import InputError
+
+
+def measure_cell(cell: Cell, options: Options) -> None:
+    """Run every stage, and write the three tables to `options.output`."""
+    output = Path(options.output)
+    folder = output / files.CELLS / "cell"
+    if folder.exists():
+        raise InputError(f"{output}: already holds a cell. Name a new folder")
+    files.write_text(folder / files.CELL_FILE, cell.to_json())
+    check = "check.parquet" if options.measure else None
+    rounds = [f"time-{n + 1}.parquet" for n in range(options.rounds)] if check else []
+    stages = [("compile", files.COMPILED), ("check", check), *(("time", name) for name in rounds)]
+    done: list[Path] = []
+    for stage, name in stages:
+        if name:
+            cache = output / files.STATE / "cache"
+            print(supervise(stage, folder / name, cache, options.timeout_s, done[:2]))
+            done.append(folder / name)
+    collect([CellFiles(folder, check, rounds)], output)
+
+
+def main() -> None:
+    """Exits 1 if the cell is `wrong`, and 2 on bad input."""
+    parser = argparse.ArgumentParser("python -m rematlab.measure", description=__doc__)
+    parser.add_argument("cell", help="a cell.json, as in any results/cells/*/")
+    parser.add_argument("-o", "--output", required=True, help="a new results folder")
+    parser.add_argument("--rounds", default=Options().rounds)
+    parser.add_argument("--compile-only", dest="measure", action="store_false")
+    arguments = vars(parser.parse_args())
+    try:
+        measure_cell(Cell.read(arguments.pop("cell")), Options.parse(arguments))
+    except InputError as error:
+        parser.exit(2, f"{error}\n")
+    sys.exit(read_rows(Path(arguments["output"]) / "summary.parquet")[0]["status"] == "wrong")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""The devices that JAX found, and how much of their memory a cell may use."""
+
+import socket
+
+import jax
+
+from rematlab.measure import host
+from rematlab.results.store import Row
+from rematlab.spec.cell import Cell
+
+DEFAULT_MEMORY_FRACTION = 0.75
+
+
+def capacity_bytes(cell: Cell) -> int:
+    """What JAX may allocate on one device. Virtual devices divide the host's memory."""
+    stats = jax.devices()[0].memory_stats()
+    if stats and stats.get("bytes_limit"):
+        return stats["bytes_limit"]
+    fraction = cell.memory_fraction or DEFAULT_MEMORY_FRACTION
+    return int(host.memory_bytes() * fraction / cell.devices)
+
+
+def environment_row(cell: Cell) -> Row:
+    """The summary's environment columns."""
+    device, capacity = jax.devices()[0], capacity_bytes(cell)
+    virtual = device.platform == "cpu" and cell.devices > 1
+    return {
+        "platform": device.platform,
+        "device_kind": "cpu (virtual)" if virtual else device.device_kind,
+        "host": socket.gethostname(),
+        "cpu": host.processor(),
+        "cores": len(host.cores()),
+        "jax_version": jax.__version__,
+        "versions": host.versions(),
+        "flags": host.flags(),
+        "budget_bytes": cell.memory_limit or capacity,
+        "capacity_bytes": capacity,
+    }
+
+
+def environment_warnings(cell: Cell) -> list[str]:
+    """What this backend makes of the cell's numbers."""
+    if jax.default_backend() != "cpu":
+        return []
+    warnings = []
+    if host.has_nvidia_gpu():
+        warnings.append(
+            "JAX cannot use this host's NVIDIA GPU and ran on the CPU; install jax[cuda13]"
+        )
+    if cell.devices > 1:
+        warnings.append("virtual devices share cores")
+    if cell.plan.uses_host:
+        warnings.append("moving tensors to the host saves nothing on a CPU")
+    return warnings

@@ -1,0 +1,82 @@
+"""What a machine has, found out without JAX."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
+_PLUGINS = (
+    "jax-cuda12-plugin",
+    "jax-cuda13-plugin",
+    "libtpu",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+)
+_NOT_FLAGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_TRACEBACK_FILTERING", "JAX_NUM_CPU_DEVICES")
+
+
+def versions() -> str:
+    """Python, and the installed libraries that can change a result."""
+    found = [f"python {platform.python_version()}"]
+    for name in (*_LIBRARIES, *_PLUGINS):
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return ", ".join(found)
+
+
+def flags() -> str:
+    """The environment variables that steer JAX and XLA."""
+    return " ".join(
+        f"{key}={value}"
+        for key, value in sorted(os.environ.items())
+        if value and (key == "XLA_FLAGS" or key.startswith("JAX_")) and key not in _NOT_FLAGS
+    )
+
+
+def cores() -> list[int]:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def processor() -> str:
+    """The CPU's model name."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def memory_bytes() -> int:
+    """The host's memory, or less if a control group allows less."""
+    limits = [psutil.virtual_memory().total]
+    root, groups = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        own = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (own, *own.parents):
+            for path in (
+                root / group / "memory.max",
+                root / "memory" / group / "memory.limit_in_bytes",
+            ):
+                if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
+                    limits.append(int(text))
+    return min(limits)
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether there is an NVIDIA GPU that the user has not hidden from JAX."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
+
+
+def has_accelerator() -> bool:
+    """Whether jobs would open a device that only one of them should have at a time."""
+    return has_nvidia_gpu() or any(Path("/dev").glob("accel[0-9]*")) or "libtpu" in versions()

@@ -1,0 +1,53 @@
+"""The memory that a step really takes."""
+
+import ctypes
+import gc
+import platform
+import re
+from pathlib import Path
+
+import jax
+
+from rematlab.measure.program import Program
+
+_PROCESS = Path("/proc/self")
+
+
+def _resident_bytes(field: str) -> int:
+    match = re.search(rf"{field}:\s*(\d+) kB", (_PROCESS / "status").read_text())
+    assert match
+    return int(match[1]) * 1024
+
+
+def _release_freed_memory() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def measured_peak_bytes(program: Program) -> int | None:
+    """Peak bytes per device over a step, or None if this system does not tell.
+
+    An accelerator's peak cannot be reset, so this must be the first thing that a process runs.
+    """
+    step = program.traced.lower().compile()
+    state, batch = program.inputs()
+    devices = jax.devices()[: program.cell.devices]
+    if devices[0].platform != "cpu":
+        jax.block_until_ready(step(state, batch))
+        return max((d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in devices) or None
+
+    # The CPU has no allocator statistics: take the process's high-water mark during the step, less
+    # what the process holds once state and batch are gone.
+    _release_freed_memory()
+    try:
+        (_PROCESS / "clear_refs").write_text("5")
+    except OSError:
+        return None
+    out = jax.block_until_ready(step(state, batch))
+    high = _resident_bytes("VmHWM")
+    for leaf in jax.tree.leaves((out, batch)):
+        leaf.delete()
+    del state, batch, out
+    _release_freed_memory()
+    return (high - _resident_bytes("VmRSS")) // len(devices)

@@ -1,0 +1,98 @@
+"""One stage of one cell, in a fresh process that the supervisor started.
+
+Usage: python -m rematlab.measure.worker STAGE FOLDER RECORD CACHE
+"""
+
+import os
+import re
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import jax
+
+from rematlab.measure.compiling import analyse
+from rematlab.measure.environment import capacity_bytes, environment_row
+from rematlab.measure.gradients import check_gradients
+from rematlab.measure.memory import measured_peak_bytes
+from rematlab.measure.program import Program
+from rematlab.measure.timing import time_steps
+from rematlab.results import files, schema
+from rematlab.results.store import Row, read_rows, write_rows
+from rematlab.spec.cell import Cell
+from rematlab.spec.errors import Unsupported
+from rematlab.spec.units import format_bytes
+
+
+def _use_cache(folder: Path | str) -> None:
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def _compile(cell: Cell, folder: Path, cache: Path) -> list[Row]:
+    # An empty cache makes compile_s a cold time; moving its entries spares the later stages.
+    with tempfile.TemporaryDirectory(dir=cache) as empty:
+        _use_cache(empty)
+        analysis = analyse(cell)
+        for entry in Path(empty).iterdir():
+            entry.replace(cache / entry.name)
+    write_rows(folder / files.RESIDUALS, analysis.residuals, schema.RESIDUALS)
+    files.write_text(folder / files.JAXPR, f"{analysis.jaxpr}\n")
+    return [analysis.row]
+
+
+def _check(cell: Cell, compiled: Row) -> list[Row]:
+    capacity = capacity_bytes(cell)
+    if compiled["peak_bytes"] > capacity:
+        needed, has = format_bytes(compiled["peak_bytes"]), format_bytes(capacity)
+        return [{"status": "oom", "reason": f"needs {needed} per device; this device offers {has}"}]
+    row = {"measured_peak_bytes": measured_peak_bytes(Program(cell))}
+    return [row | check_gradients(cell, compiled["budget_bytes"], capacity)]
+
+
+def run_stage(stage: str, folder: Path, cache: Path) -> list[Row]:
+    """A stage's record. Not fitting and not being supported are records too."""
+    cell = Cell.read(folder / files.CELL_FILE)
+    cache.mkdir(parents=True, exist_ok=True)
+    try:
+        if stage == "compile":
+            return _compile(cell, folder, cache)
+        _use_cache(cache)
+        if stage == "check":
+            return _check(cell, read_rows(folder / files.COMPILED)[0])
+        return time_steps(Program(cell))
+    except Unsupported as error:
+        failure = {"status": "unsupported", "reason": str(error)}
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        message = (str(error) or "out of host memory").splitlines()[0][:300]
+        if "UNIMPLEMENTED" in message:
+            failure = {"status": "unsupported", "reason": message}
+        elif isinstance(error, MemoryError) or re.search(
+            "RESOURCE_EXHAUSTED|Out of memory", message
+        ):
+            failure = {"status": "oom", "reason": message}
+            # Another process may have held the memory, so `retry` should try this cell again.
+            files.write_text(folder / files.INTERRUPTED, "memory")
+        else:
+            raise
+    return [environment_row(cell) | failure]
+
+
+def _die_with_supervisor() -> None:
+    # The supervisor holds the other end of this pipe, and nothing is ever written to it.
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    stage_name, *paths = sys.argv[1:]
+    cell_folder, record, cache_folder = map(Path, paths)
+    write_rows(record, run_stage(stage_name, cell_folder, cache_folder), schema.RECORD)
+    sys.stdout.flush()
+    # Unloading JAX is slow, and nothing is left to save.
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""Figures and the HTML report, made from the summary alone. Nothing here imports JAX."""

@@ -1,0 +1,157 @@
+"""Writes a results folder's figures and report.html."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from rematlab.report import figures, growth
+from rematlab.results import files, stats
+from rematlab.results.answer import answers, describe, scenarios, varying
+from rematlab.results.schema import FITS, SCENARIO
+from rematlab.spec.units import format_bytes, format_seconds
+
+FORMATS = ("png", "svg", "pdf")
+PANELS_PER_FIGURE = 12
+MAX_PAGES = 3
+_KINDS = ("pareto", "memory_parts", "overhead", "growth", "predicted_memory")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure in the page. `more` ones continue the one before, and start folded."""
+
+    title: str
+    caption: str
+    more: bool
+    png: str
+
+
+def _drawings(summary: pd.DataFrame) -> Iterator[tuple[str, str, str, bool, Figure]]:
+    """File name, title, caption, whether it continues the last one, and the figure."""
+    groups = list(scenarios(figures.sized(summary)))
+    shown = min(len(groups), PANELS_PER_FIGURE * MAX_PAGES)
+    rest = f" Drawn: the first {shown} of {len(groups)} scenarios; `rematlab report --where` picks others."
+    paged = (
+        (
+            "pareto",
+            "Memory against step time",
+            "Lower and further left is better. Bars are 95% intervals. The front joins point "
+            "values, so a step in it may be within the noise.",
+            figures.pareto_panels,
+        ),
+        (
+            "memory_parts",
+            "Where the memory goes",
+            "The total is the compiler's. The first three parts are counted, and the last is what "
+            "remains.",
+            figures.parts_panels,
+        ),
+    )
+    for name, title, caption, draw in paged:
+        for page, start in enumerate(range(0, shown, PANELS_PER_FIGURE)):
+            these = groups[start : start + PANELS_PER_FIGURE]
+            if page:
+                heading = f"{title}: scenarios {start + 1} to {start + len(these)}"
+                yield f"{name}_{page + 1}", heading, "", True, draw(these, summary)
+            else:
+                text = caption + (rest if shown < len(groups) else "")
+                yield name, title, text, False, draw(these, summary)
+    if groups:
+        caption = "FLOPs are those of matmuls. Time is shown where the policy none was timed too."
+        yield "overhead", "Cost of recomputing", caption, False, figures.plot_overhead(summary)
+    for axis in growth.growth_axes(summary):
+        title = f"Growth with {'model size' if axis == 'params' else axis}"
+        caption = "Memory is the compiler's, and time is measured. Titles give what is held fixed."
+        if axis not in ("params", "layers") and summary["model"].nunique() > growth.MAX_MODELS:
+            caption += f" Drawn: the first {growth.MAX_MODELS} models."
+        yield f"growth_{axis}", title, caption, False, growth.plot_growth(summary, axis)
+    if figures.sized(summary)["measured_peak_bytes"].gt(0).any():
+        caption = "Points in the grey band agree within 10%."
+        figure = figures.plot_predicted_memory(summary)
+        yield "predicted_memory", "Is the compiler right?", caption, False, figure
+
+
+def _write_figures(summary: pd.DataFrame, folder: Path, image_format: str) -> list[Picture]:
+    folder.mkdir(exist_ok=True)
+    pictures, written = [], set()
+    for name, title, caption, more, figure in _drawings(summary):
+        for suffix in dict.fromkeys(("png", image_format)):
+            data = io.BytesIO()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing")
+                figure.savefig(data, format=suffix, dpi=120)
+            with files.replacing(folder / f"{name}.{suffix}") as scratch:
+                scratch.write_bytes(data.getvalue())
+            written.add(f"{name}.{suffix}")
+            if suffix == "png":
+                png = base64.b64encode(data.getvalue()).decode()
+                pictures.append(Picture(title, caption, more, png))
+    # A figure of ours that was not drawn again would show other data than the report.
+    for path in folder.iterdir():
+        if path.name.startswith(_KINDS) and path.suffix[1:] in FORMATS and path.name not in written:
+            path.unlink()
+    return pictures
+
+
+def _caveats(summary: pd.DataFrame) -> list[str]:
+    caveats = []
+    if wrong := summary["status"].eq("wrong").sum():
+        caveats.append(f"Wrong gradients in {wrong} of the cells. They are left out of the advice.")
+    if summary["platform"].eq("cpu").any():
+        caveats.append(
+            "These numbers are a CPU's. A GPU or TPU lays out memory differently, and may rank the "
+            "policies differently."
+        )
+    if summary["device_kind"].eq("cpu (virtual)").any():
+        caveats.append("Several devices means virtual ones, which share the same cores.")
+    return caveats
+
+
+def _context(summary: pd.DataFrame) -> dict[str, Any]:
+    axes = varying(summary)
+    fixed = [
+        n for n in SCENARIO[2:-1] if n not in axes and summary[n].replace("", None).nunique() == 1
+    ]
+    rows = summary.assign(
+        scenario=pd.concat(pd.Series(title, group.index) for title, group in scenarios(summary)),
+        extra_flops=summary["executed_flops"] / summary["model_flops"] - 1,
+    )
+    records = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    hardware = summary[["device_kind", "host", "cpu", "cores", "versions", "flags"]].dropna(
+        how="all"
+    )
+    return {
+        "answers": answers(summary),
+        "caveats": _caveats(summary),
+        "settings": [describe(name, summary[name].dropna().iloc[0]) for name in fixed],
+        "rows": records,
+        "failed": [row for row in records if row["status"] not in FITS],
+        "statuses": summary["status"].value_counts().to_dict(),
+        "hardware": hardware.drop_duplicates().to_dict("records"),
+        "stats": stats,
+    }
+
+
+def write_report(summary: pd.DataFrame, folder: Path, image_format: str = "png") -> Path:
+    """Draw the figures into `folder/figures`, and write `folder/report.html`."""
+    summary = summary.reset_index(drop=True)
+    pictures = _write_figures(summary, folder / "figures", image_format)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"bytes": format_bytes, "seconds": format_seconds}
+    page = environment.get_template("page.html").render(pictures=pictures, **_context(summary))
+    files.write_text(folder / "report.html", page)
+    return folder / "report.html"

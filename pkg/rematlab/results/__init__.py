@@ -1,0 +1,1 @@
+"""The Parquet formats, and statistics on them. Nothing here imports JAX."""

@@ -1,0 +1,136 @@
+"""From a summary to the answer: for each scenario, which policy to use at what memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from rematlab.results.schema import FITS, SCENARIO
+from rematlab.results.stats import is_faster
+from rematlab.spec.units import count_of, format_bytes, format_seconds
+
+Row = dict[str, Any]
+
+
+def varying(summary: pd.DataFrame) -> list[str]:
+    """The settings, other than model, devices and policy, that tell scenarios apart."""
+
+    def varies(name: str) -> bool:
+        if name == "batch_size" and summary["per_device_batch_size"].nunique() == 1:
+            return False
+        # A failed cell has no device, and some models have no sequence: neither is a choice.
+        return summary[name].nunique(dropna=name in ("seq_len", "device_kind")) > 1
+
+    return [name for name in SCENARIO[2:] if name != "device_kind" and varies(name)] + (
+        ["device_kind"] if summary.groupby("devices")["device_kind"].nunique().max() > 1 else []
+    )
+
+
+def describe(name: str, value: Any) -> str:
+    """One setting, for a title."""
+    if name == "model":
+        return str(value)
+    if name == "devices":
+        return count_of(int(value), "device")
+    if pd.isna(value) or value == "":
+        return f"no {name}"
+    if name == "memory_limit":
+        return f"limit {format_bytes(value)}"
+    if name in ("batch_size", "per_device_batch_size", "seq_len", "layers"):
+        return f"{name} {int(value)}"
+    return str(value) if name in ("dtype", "optimizer", "sharding") else f"{name} {value}"
+
+
+def scenarios(summary: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Each set of rows that differ in policy alone, with its title."""
+    names = ["model", "devices", *varying(summary)]
+    for key, rows in summary.groupby(names, dropna=False, sort=False):
+        yield ", ".join(map(describe, names, key)), rows
+
+
+def candidates(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """The rows that could be recommended, by rising memory, and the column that is their cost."""
+    usable = rows[rows["status"].isin(FITS) & rows["comparable"].ne(False)]
+    cost = "step_s" if usable["step_s"].notna().any() else "executed_flops"
+    return usable.dropna(subset=cost).sort_values(["peak_bytes", cost]), cost
+
+
+def pareto_front(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that no other beats in both memory and cost, going by point values."""
+    usable, cost = candidates(rows)
+    return usable[~(usable[cost] >= usable[cost].cummin().shift())]
+
+
+@dataclass(frozen=True)
+class Rung:
+    """Use `row`'s policy from its `peak_bytes` up to the next rung's."""
+
+    row: Row
+    cost: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One scenario's advice. `winner` is set only if it beats every other policy that fits."""
+
+    title: str
+    rungs: Sequence[Rung]
+    winner: str | None
+    verdict: str
+
+
+def _cost(row: Row, best: Row, timed: bool) -> str:
+    extra = row["executed_flops"] / row["model_flops"] - 1
+    flops = f"{extra:+.0%} FLOPs" if extra > 0.005 else "no extra FLOPs"
+    if not timed:
+        return f"{flops} (counted, not timed)"
+    text = format_seconds(row["step_s"])
+    if row["rounds"] > 1:
+        text += f" ({format_seconds(row['step_s_low'])} to {format_seconds(row['step_s_high'])})"
+    if row is not best:
+        text += f", {row['step_s'] / best['step_s'] - 1:.0%} slower than {best['policy']}"
+    return f"{text}; {flops}"
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _nothing_fits(rows: pd.DataFrame) -> str:
+    sized = rows[rows["status"].eq("oom")].dropna(subset="peak_bytes").sort_values("peak_bytes")
+    if len(sized):
+        least = sized.iloc[0]
+        return f"Nothing fits. The least is {least['policy']}, which {least['reason']}."
+    reasons = rows["reason"].dropna()
+    if len(reasons):
+        return f"No usable result: {reasons.iloc[0]}."
+    return "No usable result: these plans cannot show their saving on this backend."
+
+
+def _answer(title: str, rows: pd.DataFrame) -> Answer:
+    usable, cost = candidates(rows)
+    options: list[Row] = usable.to_dict("records")
+    if not options:
+        return Answer(title, [], None, _nothing_fits(rows))
+    timed = cost == "step_s"
+    ladder = options[:1]
+    for row in options[1:]:
+        # More memory is advised only for a gain that the data support.
+        if is_faster(row, ladder[-1]) if timed else row[cost] < 0.995 * ladder[-1][cost]:
+            ladder.append(row)
+    rungs = [Rung(row, _cost(row, ladder[-1], timed)) for row in ladder]
+    if len(options) == 1:
+        return Answer(title, rungs, None, "No other policy to compare with.")
+    if not timed:
+        return Answer(title, rungs, None, "Not timed, so ranked by FLOPs.")
+    best = min(options, key=lambda row: row["step_s"])
+    tied = [row["policy"] for row in options if row is best or not is_faster(best, row)]
+    if len(tied) == 1:
+        return Answer(title, rungs, best["policy"], f"Fastest: {best['policy']}.")
+    return Answer(title, rungs, None, f"No clear fastest among {_listing(tied)}.")
+
+
+def answers(summary: pd.DataFrame) -> list[Answer]:
+    """The advice for every scenario."""
+    return [_answer(title, rows) for title, rows in scenarios(summary)]

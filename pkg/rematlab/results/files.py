@@ -1,0 +1,38 @@
+"""Where things are in a results folder, and how a file gets there whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+CELLS = "cells"
+ARCHIVE = "archive"
+STATE = ".rematlab"
+
+CELL_FILE = "cell.json"
+COMPILED = "compile.parquet"
+RESIDUALS = "residuals.parquet"
+JAXPR = "jaxpr.txt"
+# Holds the time limit that a cell ran into, or `killed`.
+INTERRUPTED = "interrupted"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that becomes `path` once the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a whole text file, or leave the old one."""
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

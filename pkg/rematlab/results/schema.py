@@ -1,0 +1,171 @@
+"""Every stored column: its type, how its value is obtained, and what it means."""
+
+from typing import NamedTuple
+
+SCHEMA_VERSION = 1
+VERSION_KEY = b"rematlab_schema_version"
+
+FITS = ("ok", "compiled")
+STATUSES = (*FITS, "oom", "timeout", "unsupported", "wrong")
+
+
+class Column(NamedTuple):
+    """`source` is setting, environment, outcome, counted, compiler, measured or estimated."""
+
+    type: str
+    source: str
+    meaning: str
+
+
+def _table(source: str, *rows: tuple[str, str, str]) -> dict[str, Column]:
+    return {name: Column(kind, source, meaning) for name, kind, meaning in rows}
+
+
+_SETTINGS = _table(
+    "setting",
+    ("model", "string", "The model's name."),
+    ("policy", "string", "The plan's name."),
+    ("devices", "int64", "Number of devices."),
+    ("batch_size", "int64", "Global batch."),
+    ("per_device_batch_size", "int64", "Null if the batch does not divide."),
+    ("seq_len", "int64", "Tokens per example. Null for models without a sequence."),
+    ("dtype", "string", "Compute dtype."),
+    ("param_dtype", "string", "Dtype of the parameters."),
+    ("optimizer", "string", "Optax optimizer."),
+    ("kernels", "string", "tuned or reference."),
+    ("sharding", "string", "dp or shard_map."),
+    ("target", "string", "The hardware compiled for."),
+    ("xla_flags", "string", "The cell's own XLA flags."),
+    ("memory_limit", "int64", "As configured, in bytes."),
+    ("memory_fraction", "double", "As configured."),
+    ("family", "string", "The kind of model."),
+    ("layers", "int64", "Model depth."),
+    ("width", "int64", "Model width."),
+    ("mlp", "int64", "Feed-forward width."),
+    ("heads", "int64", "Attention heads."),
+    ("dropout", "double", "Dropout rate."),
+    ("mask", "string", "Attention mask."),
+    ("residual", "string", "plain or reversible."),
+    ("plan", "string", "The resolved plan, as JSON. It is a valid plan file."),
+    ("cell", "string", "The name of the cell's folder; joins the three tables."),
+)
+_ENVIRONMENT = _table(
+    "environment",
+    ("platform", "string", "cpu, gpu or tpu."),
+    ("device_kind", "string", "As JAX names it; `cpu (virtual)` for several devices on one CPU."),
+    ("host", "string", "Host name."),
+    ("cpu", "string", "The host's processor."),
+    ("cores", "int64", "Cores that the process could use."),
+    ("jax_version", "string", "Version of JAX."),
+    ("versions", "string", "Python and the libraries that affect results."),
+    ("flags", "string", "XLA_FLAGS and JAX_* variables in force."),
+    ("budget_bytes", "int64", "The limit that `peak_bytes` was held against."),
+    ("capacity_bytes", "int64", "The memory that JAX may use on one device."),
+)
+_OUTCOME = _table(
+    "outcome",
+    ("status", "string", f"One of {', '.join(STATUSES)}."),
+    ("reason", "string", "Why the status is neither ok nor compiled."),
+    ("warnings", "string", "Separated by ` | `."),
+    ("comparable", "bool", "False if the plan's saving cannot show on this backend."),
+)
+_COUNTED = _table(
+    "counted",
+    ("params", "int64", "Number of parameters."),
+    ("model_flops", "double", "Matmul FLOPs of the same kernels under the policy none."),
+    ("executed_flops", "double", "Matmul FLOPs under this plan."),
+    ("param_bytes", "int64", "Parameters on the device."),
+    ("optimizer_bytes", "int64", "Optimizer state on the device."),
+    ("gradient_bytes", "int64", "Gradients that exist at one time."),
+    ("saved_bytes", "int64", "Tensors on the device when the forward pass ends."),
+)
+_COMPILER = _table(
+    "compiler",
+    ("temp_bytes", "int64", "Temporaries."),
+    ("peak_bytes", "int64", "Arguments + outputs − aliased + temporaries."),
+    ("host_bytes", "int64", "The same sum for host memory."),
+    ("compile_s", "double", "Time to compile, always with an empty cache."),
+)
+_CHECKED = _table(
+    "measured",
+    ("measured_peak_bytes", "int64", "Peak memory while the step ran."),
+    ("grad_error", "double", "Relative norm of the difference from the plain step's gradient."),
+    ("grad_check", "string", "The shape that `grad_error` was taken at."),
+    ("reconstruction_error", "double", "Relative error of the input that `reversible` rebuilds."),
+)
+_TIMED = _table(
+    "measured",
+    ("step_s", "double", "Geometric mean of the processes' median step times."),
+    ("step_s_low", "double", "95% t-interval on the logs of those medians. Null for one round."),
+    ("step_s_high", "double", "Its upper end."),
+    ("rounds", "int64", "Processes that were timed."),
+    ("tokens_per_s", "double", "Null for models without a sequence."),
+    ("mfu", "double", "`model_flops` a second over the published peak. Null where there is none."),
+    ("first_timed_at", "double", "Unix time of the first round."),
+    ("last_timed_at", "double", "Unix time of the last round."),
+)
+_LOAD = _table(
+    "measured",
+    ("load_1m", "double", "The host's load average; in the summary, the highest of any round."),
+    ("other_load", "double", "Share of the cores that others used while timing; likewise."),
+    ("allocator", "string", "`pooled` if freed memory was kept for the next step, or `default`."),
+)
+_ESTIMATED = _table("estimated", ("estimated_step_s", "double", "Null: nothing estimates it yet."))
+
+SUMMARY = (
+    _SETTINGS
+    | _OUTCOME
+    | _COUNTED
+    | _COMPILER
+    | _CHECKED
+    | _TIMED
+    | _LOAD
+    | _ESTIMATED
+    | _ENVIRONMENT
+)
+KEY = {name: SUMMARY[name] for name in ("cell", "model", "policy", "devices")}
+STEPS = (
+    KEY
+    | _table(
+        "measured",
+        ("round", "int64", "Which process, from 1."),
+        ("step", "int64", "Which timed step of that process, from 1."),
+        ("step_s", "double", "Wall time."),
+        ("timed_at", "double", "Unix time at which that process began timing."),
+    )
+    | _LOAD
+    | {name: SUMMARY[name] for name in ("host", "device_kind")}
+)
+RESIDUALS = KEY | _table(
+    "counted",
+    ("part", "string", "embed, stack N or head."),
+    ("name", "string", "The tensor's checkpoint name, or else the operation that made it."),
+    ("source", "string", "The line that made it."),
+    ("shape", "string", "On one device, in one microbatch."),
+    ("dtype", "string", "Its dtype."),
+    ("count", "int64", "How many are held."),
+    ("bytes", "int64", "Of all of them together."),
+    ("memory", "string", "device or host."),
+)
+TABLES = {"summary": SUMMARY, "steps": STEPS, "residuals": RESIDUALS}
+
+# One stage of one cell: a row with its part of the summary, or a row for each timed step.
+RECORD = SUMMARY | STEPS
+
+# What sets a comparison apart. Policies are compared only between rows that agree on all of these.
+SCENARIO = (
+    "model",
+    "devices",
+    "batch_size",
+    "seq_len",
+    "dtype",
+    "param_dtype",
+    "optimizer",
+    "kernels",
+    "sharding",
+    "target",
+    "xla_flags",
+    "memory_limit",
+    "memory_fraction",
+    "device_kind",
+)

@@ -1,0 +1,64 @@
+"""Reads and writes versioned Parquet."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rematlab.results.files import replacing
+from rematlab.results.schema import SCHEMA_VERSION, SUMMARY, VERSION_KEY, Column
+from rematlab.spec.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = dict[str, Any]
+
+
+def to_table(rows: Sequence[Row], columns: Mapping[str, Column]) -> pa.Table:
+    """Rows with every column, null where a row lacks it."""
+    if stray := {key for row in rows for key in row} - set(columns):
+        raise KeyError(f"not in the schema: {sorted(stray)}")
+    fields = [(name, pa.type_for_alias(column.type)) for name, column in columns.items()]
+    return pa.Table.from_pylist(rows, pa.schema(fields, {VERSION_KEY: str(SCHEMA_VERSION)}))
+
+
+def write_rows(path: Path, rows: Sequence[Row], columns: Mapping[str, Column]) -> None:
+    """Write a whole table, or leave the old one."""
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        pq.write_table(to_table(rows, columns), file)
+
+
+def read_table(path: Path) -> pa.Table:
+    """A table that rematlab wrote, in a version that this release knows."""
+    try:
+        table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read(use_threads=False)
+    except FileNotFoundError:
+        raise InputError(f"{path}: not found. Name a results folder, or run a grid first") from None
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path}: unreadable ({error}). Delete it and run again") from None
+    version = (table.schema.metadata or {}).get(VERSION_KEY, b"").decode(errors="replace")
+    if not version.isdecimal():
+        raise InputError(f"{path}: has no rematlab schema version. Use the file that a run wrote")
+    if int(version) > SCHEMA_VERSION:
+        raise InputError(f"{path}: schema version {version} is from a newer rematlab. Upgrade")
+    return table
+
+
+def read_rows(path: Path) -> list[Row]:
+    """A table's rows, without their nulls."""
+    return [{k: v for k, v in row.items() if v is not None} for row in read_table(path).to_pylist()]
+
+
+def read_summary(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """The summary of a results folder: one row per cell, with the columns of docs/results.md."""
+    path = Path(folder) / "summary.parquet"
+    table = read_table(path)
+    if missing := [name for name in SUMMARY if name not in table.column_names]:
+        raise InputError(f"{path}: lacks the column {missing[0]}. Use the file that a run wrote")
+    return table.to_pandas()
