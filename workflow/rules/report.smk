@@ -63,7 +63,7 @@ rule render:
         python=PYTHON,
         folder=subpath(output.page, parent=True),
     shell:
-        "{params.python:q} -Pm rematlab report -- {params.folder:q} 2>&1 | tee -- {log:q}"
+        "{params.python:q} -Pm rematlab report -- {params.folder:q} > {log:q}"
 
 
 # A job of its own, since Snakemake would delete the report of a job that fails.

@@ -39,6 +39,7 @@ class Grid:
         self.cells = {_folder_name(cell, cell.to_json(), code): cell for cell in config.cells}
         self.check_record = f"check-{fingerprint('check')}.parquet"
         self.time_record = f"time-{fingerprint('time')}-{{round}}.parquet"
+        self._started = time.time()
         self._accelerator = host.has_accelerator()
         measure = self.options.measure
         rounds = range(1, self.options.rounds + 1 if measure else 0)
@@ -98,6 +99,12 @@ class Grid:
         # A generous bound on the plain step, in float32 values per layer.
         values = spec.batch_size * length * inner + 8 * spec.devices * weights
         return self._share(4 * model.layers * values + _PROCESS_BYTES)
+
+    def print_answer(self) -> None:
+        """Print what rendering the report said, if this run did that, so that a run ends with it."""
+        log = self.output / files.STATE / "logs" / "render.log"
+        if log.exists() and log.stat().st_mtime >= self._started:
+            print(log.read_text(encoding="utf-8"), flush=True)
 
     def reopen_interrupted(self) -> None:
         """Archive the cells that deserve another try: under `retry`, or with a longer timeout."""

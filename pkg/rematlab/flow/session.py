@@ -1,5 +1,6 @@
 """What happens when the Snakefile is read: validate the config, and claim the results folder."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -42,6 +43,11 @@ def claim(output: Path) -> None:
         raise InputError(f"{output}: cannot write there: {error.strerror}. Name another") from None
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Drops the lines about each job that say less than the job's own line and the step count."""
+    return not str(record.msg).startswith(("Select jobs", "Execute ", "Finished jobid", "Touching"))
+
+
 def _open(workflow: Any) -> Grid:
     sources = _sources(workflow)
     command = _command_line()
@@ -53,6 +59,8 @@ def _open(workflow: Any) -> Grid:
             "wildcard. Use another name, or `rematlab run -o`"
         )
     grid = Grid(config)
+    if not command.get("verbose"):
+        logging.getLogger("snakemake.logging").addFilter(_is_news)
     if workflow.is_main_process and not any(map(command.get, _READ_ONLY)):
         claim(grid.output)
         grid.reopen_interrupted()

@@ -3,6 +3,7 @@
 Usage: python -m rematlab.measure.worker STAGE FOLDER RECORD CACHE
 """
 
+import gc
 import os
 import re
 import sys
@@ -89,6 +90,10 @@ def _die_with_supervisor() -> None:
 
 
 if __name__ == "__main__":
+    # A grid starts many of these short processes. Tracing makes the garbage collector busy for no
+    # gain, and PyArrow would import pandas only to see that it was not given a DataFrame.
+    gc.disable()
+    sys.modules["pandas"] = None  # type: ignore[assignment]
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     stage_name, *paths = sys.argv[1:]
     cell_folder, record, cache_folder = map(Path, paths)

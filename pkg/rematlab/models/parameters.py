@@ -18,6 +18,7 @@ def flax_parameters(
     def boxed(module: nn.Module) -> Callable[[jax.Array], Tree]:
         return lambda key: module.init(key, jnp.zeros(shape))["params"]
 
+    @jax.jit  # Traced once, however often its shapes are asked for.
     def init(key: jax.Array) -> dict[str, Tree]:
         keys = jax.random.split(key, layers + 1)
         stack = jax.vmap(lambda key: nn.unbox(boxed(block)(key)))(keys[1:])
