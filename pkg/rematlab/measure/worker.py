@@ -90,10 +90,8 @@ def _die_with_supervisor() -> None:
 
 
 if __name__ == "__main__":
-    # A grid starts many of these short processes. Tracing makes the garbage collector busy for no
-    # gain, and PyArrow would import pandas only to see that it was not given a DataFrame.
+    # This process is short, and tracing keeps the garbage collector busy for no gain.
     gc.disable()
-    sys.modules["pandas"] = None  # type: ignore[assignment]
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     stage_name, *paths = sys.argv[1:]
     cell_folder, record, cache_folder = map(Path, paths)

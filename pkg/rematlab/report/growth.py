@@ -18,9 +18,25 @@ from rematlab.report.canvas import (
 )
 from rematlab.report.figures import sized
 from rematlab.results.answer import describe, varying
+from rematlab.results.schema import SCENARIO
 from rematlab.spec.errors import unknown
 
 MAX_MODELS = 6
+METRICS = {
+    "peak_bytes": "peak memory per device",
+    "activation_bytes": "temp(2 × batch) − temp(batch)",
+    "step_s": "step time",
+}
+
+
+def with_activation_bytes(summary: pd.DataFrame) -> pd.DataFrame:
+    """Adds how much the temporaries grow when the batch doubles, where the grid has both cells."""
+    keys = [*SCENARIO, "policy"]
+    doubled = summary[[*keys, "temp_bytes"]].assign(batch_size=summary["batch_size"] / 2)
+    doubled = doubled[doubled["batch_size"] % 1 == 0].astype({"batch_size": "int64"})
+    both = summary.merge(doubled.drop_duplicates(keys), "left", keys, suffixes=("", "_doubled"))
+    growth = both.pop("temp_bytes_doubled") - both["temp_bytes"]
+    return both.assign(activation_bytes=growth.where(growth > 0))
 
 
 def growth_axes(summary: pd.DataFrame) -> list[str]:
@@ -51,12 +67,17 @@ def plot_growth(summary: pd.DataFrame, axis: str = "params") -> Figure:
     """
     if axis not in summary:
         raise unknown("column", axis, summary.columns)
-    rows = sized(summary)
+    rows = with_activation_bytes(sized(summary))
     across_models = axis in ("params", "layers")
-    metrics = ["peak_bytes", *(["step_s"] if rows["step_s"].notna().any() else [])]
     models = [(None, rows)] if across_models else rows.groupby("model", sort=False)
     lines = [(name, *_same_otherwise(group, axis)) for name, group in models if len(group)]
     lines = [line for line in lines if line[1][axis].nunique(dropna=False) > 1][:MAX_MODELS]
+    metrics = [
+        metric
+        for metric in METRICS
+        if any(group[metric].notna().any() for _, group, _ in lines)
+        and (across_models or metric != "activation_bytes")
+    ]
     plots = [
         (", ".join(filter(None, [name, *held])), group, metric)
         for name, group, held in lines
@@ -74,7 +95,7 @@ def plot_growth(summary: pd.DataFrame, axis: str = "params") -> Figure:
 
 def _draw_growth(ax: Axes, rows: pd.DataFrame, axis: str, metric: str, styles: Any) -> None:
     numeric = pd.api.types.is_numeric_dtype(rows[axis]) and rows[axis].gt(0).all()
-    unit, scale = byte_unit(rows["peak_bytes"].max()) if metric == "peak_bytes" else ("s", 1)
+    unit, scale = ("s", 1) if metric == "step_s" else byte_unit(rows[metric].max())
     words = [short(describe(axis, value).removeprefix(f"{axis} "), 20) for value in rows[axis]]
     rows = rows.assign(x=rows[axis] if numeric else words, y=rows[metric] / scale).dropna(
         subset="y"
@@ -97,5 +118,4 @@ def _draw_growth(ax: Axes, rows: pd.DataFrame, axis: str, metric: str, styles: A
         plain_log_ticks(ax.yaxis, rows["y"].max() / rows["y"].min())
     else:
         ax.set_ylim(0, 1.08 * rows["y"].max())
-    what = "peak memory per device" if metric == "peak_bytes" else "step time"
-    ax.set(xlabel="parameters" if axis == "params" else axis, ylabel=f"{what} ({unit})")
+    ax.set(xlabel="parameters" if axis == "params" else axis, ylabel=f"{METRICS[metric]} ({unit})")

@@ -63,7 +63,9 @@ class Cell(Value):
     def to_json(self) -> str:
         """The canonical text of a cell file: equal cells give equal text."""
         parts = {"model": self.model.model_dump(exclude_none=True), "plan": self.plan.to_dict()}
-        return json.dumps({"version": CELL_VERSION} | parts | self.settings(), sort_keys=True)
+        return json.dumps(
+            {"version": CELL_VERSION} | parts | self.settings(), sort_keys=True, ensure_ascii=False
+        )
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:

@@ -1,0 +1,106 @@
+"""Reference kernels, tuned kernels, PyTorch and the machine's limit, side by side on vit_t.
+
+Every round takes one step of each contender, and speed is the median over rounds of the ratio to
+reference `full`. PyTorch takes part if it is installed and JAX runs on the CPU.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import os
+import sys
+import time
+
+import jax
+import numpy as np
+
+from benchmarks.contenders import LARGE, Contender, large_matmul, ours, useful_flops
+from rematlab.measure import host
+from rematlab.measure.supervisor import POOLED_ALLOCATOR
+from rematlab.spec.cell import Cell
+from rematlab.spec.config import Source, load_config
+
+BASELINE = "reference full"
+BATCH_SIZES = {256: 12, 768: 4, 2048: 2}
+SWEEP = [
+    ("reference", "full"),
+    ("tuned", "full"),
+    ("tuned", {"name": "none, 2 microbatches", "base": "none", "microbatches": 2}),
+]
+HEADLINE = [
+    *SWEEP[:2],
+    ("reference", "none"),
+    ("tuned", "none"),
+    ("tuned", {"name": "none, 4 microbatches", "base": "none", "microbatches": 4}),
+    ("tuned", "minimum_memory"),
+]
+
+
+def _cell(
+    kernels: str, policy: object, layers: int, dtype: str, tokens: int, dropout: float
+) -> Cell:
+    model = {"name": "vit_t", "layers": layers, "dropout": dropout}
+    settings = {"dtype": dtype, "seq_len": tokens, "batch_size": BATCH_SIZES[tokens]}
+    values = {"models": model, "policies": policy, "kernels": kernels} | settings
+    return load_config([Source("benchmark", values)]).cells[0]
+
+
+def race(contenders: list[Contender], rounds: int) -> dict[str, np.ndarray]:
+    """Each contender's time in each round, after one round of warm-up."""
+    times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    for _ in range(rounds + 1):
+        for contender in contenders:
+            time.sleep(0.05)  # The last library's threads spin for a while before they sleep.
+            start = time.perf_counter()
+            contender.run()
+            times[contender.name].append(time.perf_counter() - start)
+    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
+
+
+def compare(cells: list[Cell], rounds: int) -> None:
+    """Race some cells of one shape, and print a Markdown table."""
+    first = cells[0]
+    contenders = [*map(ours, cells), large_matmul(first.dtype)]
+    if importlib.util.find_spec("torch") and jax.default_backend() == "cpu":
+        from benchmarks import torch_model
+
+        contenders += torch_model.contenders(first)
+    times = race(contenders, rounds)
+    rate = 2 * LARGE**3 / np.median(times["limit"])
+    times["limit"] *= useful_flops(first) / (2 * LARGE**3)
+    print(
+        f"\n{first.dtype}, {first.batch_size} × {first.seq_len} tokens, {first.model.layers} layers, "
+        f"dropout {first.model.dropout:g}; a large matmul runs at {rate / 1e9:.0f} GFLOP/s\n\n"
+        "| step | temp MiB | s | speed | quartiles | share of limit |\n|---|---|---|---|---|---|"
+    )
+    for name, _, temp in contenders:
+        low, speed, high = np.percentile(times[BASELINE] / times[name], [25, 50, 75])
+        print(
+            f"| {name} | {'' if temp is None else f'{temp / 2**20:.0f}'} | {np.median(times[name]):.2f} "
+            f"| {speed:.2f}× | {low:.2f} to {high:.2f} | {np.median(times['limit'] / times[name]):.0%} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    """The headline shape, or with --sweep every dtype, length and dropout."""
+    parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
+    parser.add_argument("--sweep", action="store_true", help="12 shapes in place of one")
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--allocator", choices=("pooled", "default"), default="pooled")
+    args = parser.parse_args()
+    if args.allocator == "pooled" and os.environ.get("GLIBC_TUNABLES") != POOLED_ALLOCATOR:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": POOLED_ALLOCATOR})
+    print(f"{jax.devices()[0].device_kind}; {host.processor()}, {len(host.cores())} cores")
+    print(f"{host.versions()}; {args.allocator} allocator")
+    every = itertools.product(("float32", "bfloat16"), BATCH_SIZES, (0, 0.1))
+    for shape in every if args.sweep else [("float32", 768, 0)]:
+        steps = SWEEP if args.sweep else HEADLINE
+        compare(
+            [_cell(kernels, policy, args.layers, *shape) for kernels, policy in steps], args.rounds
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import os
+
+# Before JAX is imported. Most of the suite's time is compiling, and it checks no speed.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "acceptance":
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_host_lock(request, tmp_path_factory):
+    """Tests that check no speed need not wait for each other's timed jobs."""
+    if request.config.option.markexpr != "acceptance":
+        os.environ["TMPDIR"] = str(tmp_path_factory.mktemp("t"))

@@ -1,0 +1,86 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import rematlab
+from rematlab.report.page import write_report
+from rematlab.results.collect import settings_row
+from tests.helpers import cell, frame, made_up_grid, made_up_row
+
+HOSTILE = '<img src=x onerror="document.title=1">$\\frac{$'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not path:
+        assert not os.environ.get("CI"), "CI must install Chromium"
+        pytest.skip("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+def open_report(browser, folder, rows):
+    page, problems = browser.new_page(viewport={"width": 1200, "height": 800}), []
+    page.on("pageerror", problems.append)
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r.url))
+    page.goto(write_report(frame(rows), folder).as_uri())
+    assert problems == []
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.locator("h2").first.inner_text() == "Answer"
+    return page
+
+
+def test_the_table_sorts_by_value_with_unknowns_last(browser, tmp_path):
+    rows = [made_up_row(cell(policy={"name": f"p{mib}"}), mib, [1, 1.1]) for mib in (900, 2048, 30)]
+    rows.insert(0, settings_row(cell()) | {"status": "timeout", "reason": "too slow"})
+    page = open_report(browser, tmp_path, rows)
+    for expected in (["p30", "p900", "p2048", "full"], ["p2048", "p900", "p30", "full"]):
+        page.locator("#table th button").nth(3).click()
+        assert page.locator("#table td:nth-child(2)").all_inner_texts() == expected
+    assert "too slow" in page.inner_text("#failed")
+
+
+def test_one_cell_with_a_hostile_name_stays_text(browser, tmp_path):
+    one = cell({"name": HOSTILE, "base": "dummy"}, {"name": HOSTILE})
+    page = open_report(browser, tmp_path, [made_up_row(one, 10, [1.0])])
+    assert page.title() == "rematlab report"
+    assert page.inner_text("#answers strong") == HOSTILE
+
+
+def test_a_run_in_which_nothing_worked_still_has_a_report(browser, tmp_path):
+    rows = [settings_row(cell()) | {"status": "unsupported", "reason": "needs 9 devices"}]
+    assert "needs 9 devices" in open_report(browser, tmp_path, rows).inner_text("#answers")
+
+
+def test_500_cells_can_be_filtered(browser, tmp_path):
+    models = ["vanilla", "vit_t", "vit_s", "vit_b", "vit_l"]
+    rows = made_up_grid(models=models, devices=[1, 2, 4, 8, 16], seq_len=[64, 128, 256, 512, 1024])
+    page = open_report(browser, tmp_path, rows)
+    assert page.locator("#table tbody tr").count() == 500
+    assert "the first 36 of 125 scenarios" in page.inner_text("#figures")
+    page.fill("[data-filters=answers]", "vit_s seq_len 1024")
+    assert page.locator("#answers tbody:visible").count() == 5
+    assert {"growth_params", "growth_devices", "growth_seq_len"} < {
+        path.stem for path in (tmp_path / "figures").iterdir()
+    }
+
+
+def test_the_public_figures_draw_the_rows_they_are_given():
+    summary = frame([made_up_row(cell(devices=n), 100 / n, [2.0, 2.0]) for n in (1, 2)])
+    points = [line.get_xydata().tolist() for line in rematlab.plot_pareto(summary).axes[1].lines]
+    assert [[50, 2]] in points
+    bars = rematlab.plot_memory_parts(summary).axes[0].patches
+    assert [bar.get_width() for bar in bars] == pytest.approx([10, 20, 10, 60], rel=1e-4)
+    assert rematlab.plot_overhead(summary).axes[0].patches[0].get_width() == pytest.approx(1 / 3)
+    growth = rematlab.plot_growth(summary, "devices").axes[0].lines[0]
+    assert growth.get_xydata().tolist() == [[1, 100], [2, 50]]
+    dots = rematlab.plot_predicted_memory(summary).axes[0].collections[-1].get_offsets()
+    assert dots[0].tolist() == pytest.approx([100, 103], rel=1e-4)

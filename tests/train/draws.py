@@ -1,0 +1,74 @@
+"""Rule 1 as a property: a drawn model, plan and sharding train exactly as the plain step does."""
+
+import random
+
+import jax
+import numpy as np
+import optax
+
+from rematlab import Plan, make_step, make_workload
+from tests.helpers import TINY, distance
+
+NAMES = ["qkv", "context", "attn_out", "mid_attention", "mlp_in", "mlp_out", "block_input"]
+CLASSES = ["everything", "dots", "dots_with_no_batch_dims", "all_but_scores"]
+SCHEDULES = ["layerwise", "sqrt", "binomial", "reversible"]
+
+
+def draw_choice(rng):
+    names = rng.sample(NAMES, rng.randint(0, 4))
+    return {"save": names[1:] + rng.sample(CLASSES, rng.random() < 0.3), "offload": names[:1]}
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    schedule = SCHEDULES[seed % 4]
+    model = {"name": "drawn", "layers": rng.randint(1, 6), "dropout": rng.choice([0, 0.2, 0.2])}
+    plan = {"schedule": schedule, "microbatches": rng.choice([1, 2, "max"])}
+    plan |= [{}, {"fused_update": True}, {"streamed": True}][seed % 3]
+    if schedule != "reversible" and rng.random() < 0.2:
+        model |= {"base": "mlp", "width": 16}
+    else:
+        reversible = schedule == "reversible" or rng.random() < 0.2
+        model = TINY | model | {"mask": rng.choice(["causal", "none", "given"])}
+        model |= {"residual": "reversible" if reversible else "plain"}
+        plan |= {"mlp_chunks": rng.choice([1, 1, 3]), "loss_chunks": rng.choice([1, 1, 2])}
+    if schedule == "binomial":
+        plan["snapshots"] = rng.randint(1, 3)
+    elif schedule != "reversible":
+        rule = {"start": rng.randint(-2, 1), "every": rng.randint(1, 3)} | draw_choice(rng)
+        plan |= draw_choice(rng) | {"layers": [rule] * rng.randint(0, 1)}
+    if schedule != "binomial" and model["layers"] <= 2:
+        plan["unroll"] = rng.random() < 0.5
+    where = {"devices": rng.choice([1, 2, 4]), "sharding": rng.choice(["dp", "shard_map"])}
+    return (
+        model,
+        Plan(**plan),
+        rng.choice(["tuned", "tuned", "reference"]),
+        where,
+        rng.randint(3, 9),
+    )
+
+
+def train(workload, plan, batch, optimizer=None, steps=2, **where):
+    """The losses, the optimizer state and the change in the parameters."""
+    # The momentum's first value is the gradient.
+    step = make_step(workload, optimizer or optax.sgd(0.1, momentum=0.5), plan, **where)
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(workload.init, jax.random.key(0))
+    start = jax.tree.map(lambda x: rng.normal(0, 0.25, x.shape).astype(x.dtype), shapes)
+    state, losses = step.init(seed=3, params=start), []
+    for _ in range(steps):
+        state, metrics = step(state, batch)
+        losses.append(metrics["loss"])
+    moved = jax.tree.map(lambda new, old: np.asarray(new) - old, state.params, start)
+    return losses, state.opt_state, moved
+
+
+def errors(seed):
+    model, plan, kernels, where, seq_len = draw(seed)
+    plain = make_workload(model, seq_len=seq_len, kernels="reference")
+    batch = jax.jit(plain.sample_batch, static_argnums=1)(jax.random.key(seed), 8)
+    if "weights" in batch:  # Padding, unevenly spread over microbatches and devices.
+        batch["weights"] = (np.arange(seq_len) < np.arange(8)[:, None]).astype("float32")
+    actual = train(make_workload(model, seq_len=seq_len, kernels=kernels), plan, batch, **where)
+    return list(map(distance, actual, train(plain, "none", batch, devices=1)))
