@@ -69,15 +69,17 @@ def compare(cells: list[Cell], rounds: int) -> None:
     rate = 2 * LARGE**3 / np.median(times["limit"])
     times["limit"] *= useful_flops(first) / (2 * LARGE**3)
     print(
-        f"\n{first.dtype}, {first.batch_size} × {first.seq_len} tokens, {first.model.layers} layers, "
-        f"dropout {first.model.dropout:g}; a large matmul runs at {rate / 1e9:.0f} GFLOP/s\n\n"
+        f"\n{first.dtype}, {first.batch_size} × {first.seq_len} tokens, "
+        f"{first.model.layers} layers, dropout {first.model.dropout:g}; "
+        f"a large matmul runs at {rate / 1e9:.0f} GFLOP/s\n\n"
         "| step | temp MiB | s | speed | quartiles | share of limit |\n|---|---|---|---|---|---|"
     )
     for name, _, temp in contenders:
         low, speed, high = np.percentile(times[BASELINE] / times[name], [25, 50, 75])
         print(
-            f"| {name} | {'' if temp is None else f'{temp / 2**20:.0f}'} | {np.median(times[name]):.2f} "
-            f"| {speed:.2f}× | {low:.2f} to {high:.2f} | {np.median(times['limit'] / times[name]):.0%} |",
+            f"| {name} | {'' if temp is None else f'{temp / 2**20:.0f}'} "
+            f"| {np.median(times[name]):.2f} | {speed:.2f}× | {low:.2f} to {high:.2f} "
+            f"| {np.median(times['limit'] / times[name]):.0%} |",
             flush=True,
         )
 

@@ -105,15 +105,16 @@ def test_selective_keeps_no_score_matrix_and_none_does():
 
 def test_matmul_chain_meets_its_bounds_or_warns():
     plain, full = (analysis(cell("matmul_chain", policy)).row for policy in ("none", "full"))
-    matrices = [row["temp_bytes"] / (4 * 500**2) for row in (plain, full)]
-    assert 23 <= matrices[0] <= 27
+    # The matrix's own gradient is a temporary too, since the step updates in place.
+    matrices = [round(row["temp_bytes"] / (4 * 500**2)) - 1 for row in (plain, full)]
+    assert 24 <= matrices[0] <= 26
     assert plain["model_flops"] == pytest.approx(3 * 25 * 2 * 500**3)
-    assert (matrices[1] <= 11) != ("the compiler undid this policy" in (full["warnings"] or ""))
+    assert (matrices[1] <= 10) != ("the compiler undid this policy" in (full["warnings"] or ""))
 
 
 def test_a_scanned_chain_is_never_undone():
     row = analysis(cell("matmul_chain", {"name": "full", "unroll": False})).row
-    assert row["temp_bytes"] <= 13 * 4 * 500**2
+    assert round(row["temp_bytes"] / (4 * 500**2)) <= 12 + 1
     assert row["warnings"] is None
 
 

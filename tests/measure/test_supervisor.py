@@ -28,7 +28,8 @@ def test_a_child_that_dies_or_hangs_gives_a_row(tmp_path, code, timeout_s, statu
 
 
 def test_one_stray_kill_is_not_a_result(tmp_path):
-    once = f"p = pathlib.Path({str(tmp_path / 'once')!r}); p.exists() or (p.touch(), os.kill(os.getpid(), 9))"
+    once = f"p = pathlib.Path({str(tmp_path / 'once')!r}); "
+    once += "p.exists() or (p.touch(), os.kill(os.getpid(), 9))"
     assert fate(tmp_path, once) is None
 
 

@@ -12,7 +12,10 @@ from rematlab.spec.units import parse_bytes
 from rematlab.spec.yaml_text import read_yaml
 from tests.helpers import ROOT, cell, grid
 
-CLEAN = "models: [{name: a, base: vit_t, dropout: 0.0001}]\npolicies: [none]\ndevices: 2\nmeasure: false\n"
+CLEAN = (
+    "models: [{name: a, base: vit_t, dropout: 0.0001}]\n"
+    "policies: [none]\ndevices: 2\nmeasure: false\n"
+)
 
 
 def load(tmp_path, data):

@@ -99,11 +99,13 @@ def test_what_does_not_divide_says_so(plan, devices, reason):
 
 
 def test_the_state_is_donated_and_dropout_changes_with_the_step():
-    step = make_step(TWO_STACKS, optax.sgd(0.0), "full", devices=1)
+    workload = make_workload(TINY, seq_len=2)
+    batch = workload.sample_batch(jax.random.key(0), 2)
+    step = make_step(workload, optax.sgd(0.0), "full", devices=1)
     first = step.init()
-    second, before = step(first, PAIRS)
-    _, after = step(second, PAIRS)
-    assert first.params["outer"].is_deleted()
+    second, before = step(first, batch)
+    _, after = step(second, batch)
+    assert first.params["outer"]["scale"].is_deleted()
     assert before["loss"] != after["loss"]
 
 

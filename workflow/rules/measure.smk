@@ -34,7 +34,7 @@ rule compile:
         cache=lambda wildcards: grid.cache,
         timeout_s=grid.options.timeout_s,
     shell:
-        "{params.python:q} -Pm rematlab.measure.supervisor {rule} "
+        "{params.python:q} -Pm rematlab.measure.supervisor "
         "{output:q} {params.cache:q} {params.timeout_s} {input:q}"
 
 

@@ -88,7 +88,8 @@ def _print(cell: Cell, facts: dict[str, Any]) -> None:
     print_table(("memory per device", "size", ""), rows)
     executed, plain = facts["executed_flops"], facts["model_flops"]
     print(
-        f"\nMatmuls, counted: {executed / 1e9:,.2f} GFLOP a step; {executed / plain - 1:.1%} over none."
+        f"\nMatmuls, counted: {executed / 1e9:,.2f} GFLOP a step; "
+        f"{executed / plain - 1:.1%} over none."
     )
     _print_tensors("Saved for the backward pass", facts["saved"])
     _print_tensors("Recomputed (the policy none would save these)", facts["recomputed"])

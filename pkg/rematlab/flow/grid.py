@@ -101,7 +101,7 @@ class Grid:
         return self._share(4 * model.layers * values + _PROCESS_BYTES)
 
     def print_answer(self) -> None:
-        """Print what rendering the report said, if this run did that, so that a run ends with it."""
+        """End a run with what rendering the report said, if this run did that."""
         log = self.output / files.STATE / "logs" / "render.log"
         if log.exists() and log.stat().st_mtime >= self._started:
             print(log.read_text(encoding="utf-8"), flush=True)

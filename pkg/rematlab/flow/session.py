@@ -20,7 +20,7 @@ _LOCKS: dict[Path, FileLock] = {}
 
 
 def _sources(workflow: Any) -> list[Source]:
-    """The config's layers. Files are read again: Snakemake drops duplicate keys, and guesses types."""
+    """The config's layers, read again: Snakemake drops duplicate keys, and guesses types."""
     given = [Path(path) for path in workflow.overwrite_configfiles]
     named = [Path(path) for path in workflow.configfiles[len(given) :]]
     if workflow.config_settings.replace_workflow_config and given:

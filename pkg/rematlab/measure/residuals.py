@@ -42,7 +42,7 @@ def _kept(recording: Recording, count: int, input_name: str) -> Iterator[Row]:
     jaxpr = recording.jaxpr.jaxpr
     makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
     pairs = zip(recording.residuals, recording.given, strict=True)
-    kept = (var for var, place in pairs if place is None and isinstance(var, Var))
+    kept: Iterator[Any] = (var for var, place in pairs if place is None and isinstance(var, Var))
     for var in dict.fromkeys(var for var in kept if var.aval.shape):
         origin = var
         while origin in makers and makers[origin].primitive.name in _WRAPPERS:

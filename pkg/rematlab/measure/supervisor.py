@@ -1,6 +1,6 @@
 """Runs one stage of one cell in a fresh process, and turns that process's death into a row.
 
-Usage: python -m rematlab.measure.supervisor STAGE RECORD CACHE TIMEOUT_S [INPUT ...]
+Usage: python -m rematlab.measure.supervisor RECORD CACHE TIMEOUT_S [INPUT ...]
 """
 
 import fcntl
@@ -24,7 +24,10 @@ from rematlab.spec.units import format_bytes, format_seconds
 
 # XLA:CPU maps its temporaries anew for every step, and the page faults can cost more than
 # recomputing. Told to keep freed memory, glibc acts like an accelerator's allocator.
-POOLED_ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffffffff:glibc.malloc.arena_max=1"
+POOLED_ALLOCATOR = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("mmap_max=0", "trim_threshold=0x7fffffffffffffff", "arena_max=1")
+)
 # Such a pool fragments, and grows to about three times the step's memory.
 POOL_GROWTH = 4
 # For measuring memory, the opposite: every large block goes back to the system when it is freed.
@@ -139,8 +142,9 @@ def supervise(
     return f"{stage:8}{cell.label}: {_news(stage, read_rows(record))}"
 
 
-def main(stage: str, record: str, cache: str, timeout_s: str, *inputs: str) -> None:
+def main(record: str, cache: str, timeout_s: str, *inputs: str) -> None:
     """The command that the workflow's rules call."""
+    stage = Path(record).stem.partition("-")[0]
     upstream = [Path(path) for path in inputs if path.endswith(".parquet")]
     try:
         line = supervise(stage, Path(record), Path(cache), float(timeout_s), upstream)

@@ -32,7 +32,7 @@ def map_chunks(
 
     def run(inputs: Any) -> Tree:
         start, parts = inputs
-        chunk = structure.unflatten([parts.get(i, leaf) for i, leaf in enumerate(leaves)])
+        chunk = jax.tree.unflatten(structure, [parts.get(i, leaf) for i, leaf in enumerate(leaves)])
         return function(chunk, ctx._replace(offset=ctx.offset + start))
 
     def split(x: jax.Array) -> jax.Array:

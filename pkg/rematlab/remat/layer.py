@@ -40,7 +40,8 @@ class Recording:
             return_shape=True,
         )
         self.jaxpr, shapes = trace(x, params, shared, ctx)
-        self.output, self.pullback = map(jax.tree.structure, shapes)
+        structures: list[Any] = list(map(jax.tree.structure, shapes))
+        self.output, self.pullback = structures
         self.residuals = self.jaxpr.jaxpr.outvars[self.output.num_leaves :]
         handed = self.jaxpr.jaxpr.invars[len(jax.tree.leaves(x)) :]
         places = {var: place for place, var in enumerate(handed)}

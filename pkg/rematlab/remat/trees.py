@@ -52,4 +52,4 @@ def unstack(stacked: Tree, count: int) -> list[Tree]:
     """All entries of the leading axis. Its gradient is one concatenation, not `count` paddings."""
     leaves, structure = jax.tree.flatten(stacked)
     columns = [jnp.unstack(leaf) for leaf in leaves]
-    return [structure.unflatten([column[i] for column in columns]) for i in range(count)]
+    return [jax.tree.unflatten(structure, [each[i] for each in columns]) for i in range(count)]

@@ -72,9 +72,10 @@ def policy_styles(policies: Iterable[str]) -> dict[str, dict[str, Any]]:
 def add_legend(figure: Figure, entries: dict[str, dict[str, Any]]) -> None:
     """One legend under all panels, from each label's Line2D properties."""
     shown = list(entries)[:MAX_LEGEND]
+    unjoined: dict[str, Any] = {"linestyle": ""}
     if shown:
         figure.legend(
-            [Line2D([], [], **({"linestyle": ""} | entries[name])) for name in shown],
+            [Line2D([], [], **(unjoined | entries[name])) for name in shown],
             [short(name, 40) for name in shown],
             loc="outside lower center",
             ncols=min(len(shown), 4 if figure.get_figwidth() > 9 else 3),

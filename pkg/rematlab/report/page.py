@@ -38,7 +38,10 @@ def _drawings(summary: pd.DataFrame) -> Iterator[tuple[str, str, str, bool, Figu
     """File name, title, caption, whether it continues the last one, and the figure."""
     groups = list(scenarios(figures.sized(summary)))
     shown = min(len(groups), PANELS_PER_FIGURE * MAX_PAGES)
-    rest = f" Drawn: the first {shown} of {len(groups)} scenarios; `rematlab report --where` picks others."
+    rest = (
+        f" Drawn: the first {shown} of {len(groups)} scenarios; "
+        "`rematlab report --where` picks others."
+    )
     paged = (
         (
             "pareto",

@@ -36,7 +36,7 @@ def interval(samples: Sequence[float]) -> Interval:
 
 
 def is_faster(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    """Whether summary row `a` is faster than `b` by Welch's test at 95%, and by enough to matter."""
+    """Whether row `a` is faster than `b` by Welch's test at 95%, and by enough to matter."""
     if not (a["rounds"] >= 2 and b["rounds"] >= 2):
         return False
     interleaved = max(a["first_timed_at"], b["first_timed_at"]) <= min(

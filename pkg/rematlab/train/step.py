@@ -55,7 +55,7 @@ class Step:
         )
 
     def init(self, seed: int = 0, params: Tree = None) -> TrainState:
-        """A state on the devices. `seed` draws the dropout, and the parameters if none are given."""
+        """A state on the devices. `seed` draws the dropout, and the parameters unless given."""
         on_device = NamedSharding(self._mesh, jax.P())
         state = jax.jit(self._create, out_shardings=on_device)(jnp.uint32(seed), params)
         return jax.device_put(state, self._placement).replace(tx=self._tx)
@@ -116,10 +116,11 @@ class Step:
         inputs = state.replace(tx=self._tx), batch, jnp.arange(size, dtype=jnp.int32)
         if axis:
             # Unchecked, nothing is summed across devices but what Update sums itself.
-            specs = {"in_specs": (jax.P(), jax.P(DATA), jax.P(DATA)), "out_specs": jax.P()}
-            state, metrics = jax.shard_map(update, mesh=self._mesh, check_vma=False, **specs)(
-                *inputs
+            specs = jax.P(), jax.P(DATA), jax.P(DATA)
+            mapped = jax.shard_map(
+                update, mesh=self._mesh, in_specs=specs, out_specs=jax.P(), check_vma=False
             )
+            state, metrics = mapped(*inputs)
         else:
             with (
                 jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh),
