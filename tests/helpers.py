@@ -27,8 +27,9 @@ def cell(model="dummy", policy="full", **settings):
 @functools.cache
 def analysis(one):
     from rematlab.measure.compiling import analyse
+    from rematlab.measure.program import Program
 
-    return analyse(one)
+    return analyse(Program(one))
 
 
 def compiled_memory(one):

@@ -10,7 +10,10 @@ from typing import Any
 _MODULES = {
     "spec.errors": ("InputError", "Unsupported"),
     "spec.plan": ("Plan",),
-    "workload": ("Chain", "Context", "Positionwise", "Reversible", "Stack", "Workload"),
+    "workload": ("Chain", "Context", "Frozen", "Positionwise", "Reversible", "Stack", "Workload"),
+    "models.adapter": ("from_model",),
+    "measure.inspection": ("inspect",),
+    "measure.absent": ("target_devices",),
     "models.build": ("make_workload",),
     "models.dropout": ("dropout",),
     "remat.stack": ("apply_stack",),

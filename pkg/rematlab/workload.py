@@ -28,6 +28,22 @@ class Context(NamedTuple):
     examples: Any = None
     offset: Any = 0
 
+    def key(self) -> jax.Array:
+        """A PRNG key for a framework's own dropout. Its masks change with how the batch is split."""
+        key = jax.random.key(self.seed)
+        first = 0 if self.examples is None else self.examples[0]
+        for word in (self.step, self.layer, first, self.offset):
+            key = jax.random.fold_in(key, jnp.asarray(word).astype(jnp.uint32))
+        return key
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Frozen:
+    """Marks parameters that get no gradient and no optimizer state."""
+
+    value: Tree
+
 
 Block = Callable[[Tree, Tree, Tree, Context], Tree]
 """`block(layer_params, x, shared, ctx) -> x`. It must not close over traced values."""
@@ -73,6 +89,17 @@ class Reversible:
         return y1, jax.tree.map(jnp.add, x2, self.g(params, y1, shared, ctx))
 
 
+def map_parts(block: Block, change: Callable[[Block], Block]) -> Block:
+    """The block with each of its innermost parts changed, in the order in which they run."""
+    if isinstance(block, Positionwise):
+        return Positionwise(map_parts(block.part, change))
+    if isinstance(block, Chain):
+        return Chain(map_parts(block.first, change), map_parts(block.second, change))
+    if isinstance(block, Reversible):
+        return Reversible(map_parts(block.f, change), map_parts(block.g, change))
+    return change(block)
+
+
 @dataclass(frozen=True)
 class Stack:
     """Like blocks, whose parameters are stacked on a leading axis.
@@ -104,7 +131,11 @@ class Workload:
             summed over the global batch first. The weight gets no gradient.
         sample_batch: `sample_batch(key, batch_size) -> batch`, with examples on each leaf's axis 0.
         positionwise_head: Whether the head is a sum over positions, which allows `loss_chunks`.
-        param_axes: Logical axis names: a PartitionSpec for each leaf of the parameters.
+        param_axes: Logical axis names: a PartitionSpec for each leaf of the parameters. Sharding
+            knows `embed`, `heads`, `mlp` and `vocab`; without names it takes the largest axis.
+        matrix_dtype: The dtype that blocks and head cast their matrices to before any use. FSDP
+            gathers them in it.
+        optimizer: An Optax optimizer that the grid uses in place of its `optimizer` setting.
     """
 
     init: Callable[[jax.Array], dict[str, Tree]]
@@ -114,3 +145,5 @@ class Workload:
     sample_batch: Callable[[jax.Array, int], Tree] | None = None
     positionwise_head: bool = False
     param_axes: Tree = None
+    matrix_dtype: Any = None
+    optimizer: Any = None

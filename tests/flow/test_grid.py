@@ -54,7 +54,8 @@ def test_a_change_of_code_does_too(tmp_path, monkeypatch, path, stages, redraws)
 def test_every_measuring_module_is_in_a_fingerprint():
     patterns = [pattern for patterns in fingerprint._SOURCES.values() for pattern in patterns]
     covered = {path.name for pattern in patterns for path in fingerprint.PACKAGE.glob(pattern)}
-    assert {path.name for path in fingerprint.PACKAGE.glob("measure/[a-z]*.py")} <= covered
+    modules = {path.name for path in fingerprint.PACKAGE.glob("measure/[a-z]*.py")}
+    assert modules - covered == {"inspection.py"}  # No cell uses it.
 
 
 def test_a_new_library_version_measures_again(monkeypatch):
@@ -67,7 +68,7 @@ def test_large_checks_and_all_work_on_an_accelerator_run_alone(monkeypatch):
     small, large = grid_of(), grid_of(models="vit_h", seq_len=4096, batch_size=1024)
     assert small.check_share(*small.cells) < WHOLE_HOST == large.check_share(*large.cells)
     monkeypatch.setattr("rematlab.measure.host.has_accelerator", lambda: True)
-    assert grid_of().compile_share() == WHOLE_HOST
+    assert grid_of().compile_share(*small.cells) == WHOLE_HOST
 
 
 @pytest.mark.parametrize(

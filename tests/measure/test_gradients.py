@@ -1,7 +1,7 @@
 import pytest
 
 from rematlab.measure.gradients import check_gradients
-from rematlab.models import tuned
+from rematlab.models import lean
 from tests.helpers import TINY, cell
 
 PLENTY = 2**34
@@ -17,7 +17,7 @@ def test_low_precision_passes_within_its_own_tolerance(dtype, floor):
 
 
 def test_a_kernel_with_a_wrong_backward_pass_is_caught(monkeypatch):
-    monkeypatch.setattr(tuned, "GELU_CUBIC", 0.0)
+    monkeypatch.setattr(lean, "GELU_CUBIC", 0.0)
     row = check_gradients(cell(TINY, seq_len=8), PLENTY, PLENTY)
     assert row["status"] == "wrong"
     assert "its gradient is off" in row["reason"]

@@ -9,7 +9,8 @@ import pytest
 
 from rematlab.measure.flops import equations, live, matmul_flops
 from rematlab.models import masked, strips
-from rematlab.models.attention import attention, cudnn_applies, with_named_residuals
+from rematlab.models.attention import attention, cudnn_takes, has_cudnn, with_named_residuals
+from rematlab.models.tiles import Pattern
 from tests.helpers import distance
 
 
@@ -36,7 +37,9 @@ def test_attention_equals_flax_at_any_length_and_mask(monkeypatch, length, kind)
     given[:, 4:8, :8] = False  # whole tiles to skip
     mask = {"causal": np.tri(length, dtype=bool)[None, None], "given": given[:, None]}.get(kind)
     ours = functools.partial(
-        attention, mask_bqk=jnp.asarray(given) if kind == "given" else None, causal=kind == "causal"
+        attention,
+        mask_bqk=jnp.asarray(given) if kind == "given" else None,
+        pattern=Pattern(kind == "causal"),
     )
     flax = functools.partial(nn.dot_product_attention, mask=mask)
     run = jax.jit(value_and_gradients, static_argnums=0)
@@ -47,7 +50,9 @@ def traced(length, causal=True, given=False):
     x = jax.ShapeDtypeStruct((1, length, 1, 8), jnp.float32)
     mask = jax.ShapeDtypeStruct((1, length, length), bool) if given else None
     return jax.jit(
-        lambda x, mask: value_and_gradients(lambda *qkv: attention(*qkv, mask, causal), x, x, x, x)
+        lambda x, mask: value_and_gradients(
+            lambda *qkv: attention(*qkv, Pattern(causal), mask), x, x, x, x
+        )
     ).trace(x, mask)
 
 
@@ -74,7 +79,7 @@ def test_a_given_mask_skips_its_empty_tiles():
     q, k, v, _ = inputs(256)
     v[:, 128:] = np.nan
     mask = np.broadcast_to(np.arange(256) < 128, (2, 256, 256))
-    assert np.isfinite(attention(q, k, v, jnp.asarray(mask), False)).all()
+    assert np.isfinite(attention(q, k, v, Pattern(), jnp.asarray(mask))).all()
 
 
 def test_saving_context_skips_a_library_kernels_forward_pass():
@@ -99,8 +104,10 @@ def test_cudnn_is_chosen_only_where_it_applies():
             platform="gpu", device_kind="NVIDIA X", compute_capability=capability
         )
 
-    assert cudnn_applies(gpu("9.0"), jnp.dtype("bfloat16"), 768, 64)
-    assert not cudnn_applies(gpu("7.5"), jnp.dtype("bfloat16"), 768, 64)
-    assert not cudnn_applies(gpu("9.0"), jnp.dtype("float32"), 768, 64)
-    assert not cudnn_applies(gpu("9.0"), jnp.dtype("bfloat16"), 768, 20)
-    assert not cudnn_applies(jax.devices()[0], jnp.dtype("bfloat16"), 768, 64)
+    def takes(dtype="bfloat16", head_dim=64, **pattern):
+        x = jax.ShapeDtypeStruct((1, 768, 4, head_dim), dtype)
+        return cudnn_takes(x, x, x, Pattern(**pattern))
+
+    assert list(map(has_cudnn, (gpu("9.0"), gpu("7.5"), jax.devices()[0]))) == [True, False, False]
+    assert takes()
+    assert not (takes("float32") or takes(head_dim=20) or takes(rate=0.1))

@@ -28,7 +28,7 @@ rule compile:
     conda:
         "../envs/shell.yaml"
     resources:
-        host_share=grid.compile_share(),
+        host_share=lambda wildcards: grid.compile_share(wildcards.cell),
     params:
         python=PYTHON,
         cache=lambda wildcards: grid.cache,

@@ -29,6 +29,7 @@ rule tables:
         summary=update(grid.path("summary.parquet")),
         steps=update(grid.path("steps.parquet")),
         residuals=update(grid.path("residuals.parquet")),
+        timeline=update(grid.path("timeline.parquet")),
         csv=report(grid.path("summary.csv"), caption="../report/summary.rst", category="Tables"),
     log:
         grid.path(".rematlab", "logs", "tables.log"),

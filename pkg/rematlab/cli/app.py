@@ -8,8 +8,9 @@ import typer
 
 import rematlab
 from rematlab.spec.catalog import MODELS, POLICIES
-from rematlab.spec.cell import DTYPES, KERNELS, OPTIMIZERS, SHARDINGS, TARGETS
+from rematlab.spec.cell import DTYPES, KERNELS, OPTIMIZERS, SHARDINGS
 from rematlab.spec.errors import InputError, Unsupported
+from rematlab.spec.target import TARGETS
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -16,6 +16,7 @@ from rematlab.measure import host
 from rematlab.results import files
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Config
+from rematlab.spec.model import ModelSpec
 
 # The units of the resource `host_share` that one host has.
 WHOLE_HOST = 1000
@@ -76,29 +77,39 @@ class Grid:
     def records(self) -> list[str]:
         """Every file that the tables are made from."""
         names = [files.COMPILED, self._records["check"], *(self._records["rounds"] or ())]
-        return [self.in_cell(str(name), cell) for name in names if name for cell in self.cells]
+        return [
+            self.in_cell(str(name), folder)
+            for name in filter(None, names)
+            for folder, cell in self.cells.items()
+            if name == files.COMPILED or not cell.target
+        ]
 
     def cell_text(self, cell: str) -> str:
         """The content of a cell's JSON file."""
         return self.cells[cell].to_json()
 
-    def compile_share(self) -> int:
+    def compile_share(self, cell: str) -> int:
         """How much of the host a compile job takes. Compiling for a GPU runs kernels on it."""
+        if self.cells[cell].target:
+            return self._share(4 * _PROCESS_BYTES)
         return WHOLE_HOST if self._accelerator else self._share(2 * _PROCESS_BYTES)
 
     def check_share(self, cell: str) -> int:
         """The same for a check, which on a CPU may run beside others if memory allows."""
-        if self._accelerator:
-            return WHOLE_HOST
         spec = self.cells[cell]
         length, model = spec.seq_len or 1, spec.model
+        if self._accelerator or not isinstance(model, ModelSpec):
+            return WHOLE_HOST
         if model.family == "matmul_chain":
             length = model.width
         inner = 30 * model.width + 8 * (model.mlp or 0) + 4 * (model.heads or 0) * length
         weights = 4 * model.width**2 + 2 * model.width * (model.mlp or 0)
         # A generous bound on the plain step, in float32 values per layer.
         values = spec.batch_size * length * inner + 8 * spec.devices * weights
-        return self._share(4 * model.layers * values + _PROCESS_BYTES)
+        logits = (
+            4 * (model.vocab or 0) * (spec.batch_size * length + 4 * spec.devices * model.width)
+        )
+        return self._share(4 * (model.layers * values + logits) + _PROCESS_BYTES)
 
     def print_answer(self) -> None:
         """End a run with what rendering the report said, if this run did that."""

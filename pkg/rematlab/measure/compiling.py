@@ -1,19 +1,27 @@
 """All that can be known of a cell without running it."""
 
+import contextlib
 import math
-import time
 from typing import Any, NamedTuple
 
 import jax
 
+from rematlab.measure.collectives import transfers
+from rematlab.measure.compiler import Compiled, compile_traced
 from rematlab.measure.environment import environment_row, environment_warnings
-from rematlab.measure.flops import live, matmul_flops
-from rematlab.measure.program import Program, peak_bytes, tree_bytes
+from rematlab.measure.flops import Uncountable, equations, live, matmul_flops
+from rematlab.measure.hlo import Module
+from rematlab.measure.program import Program, peak_bytes
 from rematlab.measure.residuals import Parts
+from rematlab.measure.roofline import estimate
+from rematlab.measure.timeline import timeline
+from rematlab.models.attention import STAND_IN_SCOPE
+from rematlab.models.user import ignored_settings
+from rematlab.remat.rewrite import DOT_NAME
+from rematlab.remat.trees import floats
 from rematlab.results.store import Row
-from rematlab.spec.cell import Cell
 from rematlab.spec.errors import quote
-from rematlab.spec.plan import TENSOR_CLASSES, Plan
+from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Plan
 from rematlab.spec.units import format_bytes
 
 # A policy counts as undone if the compiler delivers less than this share of the counted saving.
@@ -21,47 +29,57 @@ UNDONE_BELOW = 0.25
 
 
 class Analysis(NamedTuple):
-    """A cell's part of the summary, its saved tensors, and its step's jaxpr."""
+    """A cell's part of the summary, its saved tensors, its memory over a step, and its jaxpr."""
 
     row: Row
     residuals: list[Row]
+    timeline: list[Row]
     jaxpr: Any
 
 
-def without_recomputation(cell: Cell) -> Cell:
+def without_recomputation(program: Program) -> Program:
     """The same cell under the policy `none`."""
-    return cell.replace(plan=Plan.named("none").replace(unroll=cell.plan.unroll))
+    return program.under(Plan.named("none").replace(unroll=program.cell.plan.unroll))
 
 
 def _on_device(residuals: list[Row]) -> int:
     return sum(row["bytes"] for row in residuals if row["memory"] == "device")
 
 
-def _state_bytes(program: Program) -> Row:
-    plan, state = program.cell.plan, program.state_shapes
+def _shard_bytes(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def state_row(program: Program) -> Row:
+    """The number of parameters, and the bytes on one device that follow from it."""
+    plan, state = program.cell.plan, program.step.state_shapes
     depths = [stack.layers for stack in program.workload.stacks]
 
     def size(tree: Any, one_layer: bool) -> int:
         if not one_layer:
-            return tree_bytes(tree)
-        layers = (tree_bytes(stack) // n for stack, n in zip(tree["stacks"], depths, strict=True))
-        return tree_bytes(tree["outer"]) + max(layers)
+            return _shard_bytes(tree)
+        layers = (_shard_bytes(stack) // n for stack, n in zip(tree["stacks"], depths, strict=True))
+        return _shard_bytes(tree["outer"]) + max(layers)
 
     return {
+        "layers": sum(depths),
         "params": sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(state.params)),
         "param_bytes": size(state.params, plan.streamed),
         "optimizer_bytes": size(state.opt_state, plan.streamed),
-        "gradient_bytes": size(state.params, plan.updates_in_backward),
+        "gradient_bytes": size(floats(state.params), plan.updates_in_backward),
     }
 
 
 def _unmatched(program: Program, parts: Parts) -> list[str]:
-    plan, known = program.cell.plan, parts.names()
+    plan = program.cell.plan
     asked = {name for rule in (plan, *plan.layers) for name in (*rule.save, *rule.offload)}
+    asked -= {BLOCK_INPUT, *TENSOR_CLASSES}
+    known = parts.names(numbered=any(map(DOT_NAME.fullmatch, asked))) if asked else []
     depth = max(stack.layers for stack in program.workload.stacks)
     return [
-        f"the name {quote(name)} matched nothing; this model has {', '.join(sorted(known))}"
-        for name in sorted(asked - known - set(TENSOR_CLASSES))
+        f"the name {quote(name)} matched nothing; this model has {', '.join([BLOCK_INPUT, *known])}"
+        for name in sorted(asked - set(known))
     ] + [
         f"layers[{index}] matched none of the {depth} layers"
         for index, rule in enumerate(plan.layers)
@@ -75,45 +93,78 @@ def _undone(plain: Program, parts: Parts, residuals: list[Row], temp: int) -> li
     saving = plain_saved - sum(row["bytes"] for row in residuals) - parts.one_layer_bytes()
     if saving < 0.2 * temp or temp < plain_saved - UNDONE_BELOW * saving:
         return []
-    plain_temp = plain.traced.lower().compile().memory_analysis().temp_size_in_bytes
-    if plain_temp - temp >= UNDONE_BELOW * saving:
+    stats = compile_traced(plain.traced).stats
+    if stats is None or stats.temp_size_in_bytes - temp >= UNDONE_BELOW * saving:
         return []
     return [
         f"the compiler undid this policy: it takes {format_bytes(temp)} of temporaries, and "
-        f"{format_bytes(plain_temp)} without recomputation"
+        f"{format_bytes(stats.temp_size_in_bytes)} without recomputation"
     ]
 
 
-def analyse(cell: Cell) -> Analysis:
-    """Trace and compile a cell. Allocates none of its arrays."""
-    program = Program(cell)
-    lowered = program.traced.lower()
-    start = time.perf_counter()
-    stats = lowered.compile().memory_analysis()
-    compile_s = time.perf_counter() - start
+def _read_program(program: Program, compiled: Compiled) -> tuple[Row, list[Row]]:
+    """The columns and the timeline that come from the compiled program."""
+    stats, module = compiled.stats, Module(compiled.executable.as_text())
+    sent = transfers(module, program.cell.devices)
+    row = {
+        "temp_bytes": stats.temp_size_in_bytes,
+        "host_bytes": peak_bytes(stats, "host_"),
+        "collective_bytes": None if sent is None else round(sum(one.bytes for one in sent)),
+        "xla_rematerialized": module.rematerialized,
+    }
+    if program.cell.target and sent is not None:
+        with contextlib.suppress(Uncountable):
+            row["estimated_step_s"] = estimate(program, sent).step_s
+    return row, timeline(module, compiled.peak_bytes - stats.temp_size_in_bytes)
 
-    plain_cell = without_recomputation(cell)
-    plain = program if plain_cell == cell else Program(plain_cell)
-    parts = Parts(program)
-    residuals = parts.saved(cell.plan)
-    jaxpr = live(program.traced.jaxpr)
-    warnings = environment_warnings(cell) + _unmatched(program, parts)
-    if plain is not program:
-        warnings += _undone(plain, parts, residuals, stats.temp_size_in_bytes)
-    row = environment_row(cell) | _state_bytes(program)
+
+def _ignored(program: Program) -> Row:
+    names = ignored_settings(program.cell) + ["optimizer"] * bool(program.workload.optimizer)
+    return {"ignored": ", ".join(names) or None}
+
+
+def analyse(program: Program, compiled: Compiled | None = None) -> Analysis:
+    """Compile a cell, unless that is done, and count its work. Allocates none of its arrays."""
+    cell, jaxpr = program.cell, live(program.traced.jaxpr)
+    compiled = compiled or compile_traced(program.traced)
+    row = environment_row(cell) | state_row(program) | _ignored(program)
     row |= {
         "status": "compiled",
-        "warnings": " | ".join(warnings) or None,
-        "comparable": not (cell.plan.uses_host and row["platform"] == "cpu"),
-        "model_flops": matmul_flops(live(plain.traced.jaxpr)),
-        "executed_flops": matmul_flops(jaxpr),
-        "saved_bytes": _on_device(residuals),
-        "temp_bytes": stats.temp_size_in_bytes,
-        "peak_bytes": peak_bytes(stats),
-        "host_bytes": peak_bytes(stats, "host_"),
-        "compile_s": compile_s,
+        "peak_bytes": compiled.peak_bytes,
+        "compile_s": compiled.compile_s,
     }
-    if row["peak_bytes"] > row["budget_bytes"]:
-        needed, budget = format_bytes(row["peak_bytes"]), format_bytes(row["budget_bytes"])
+    row["comparable"] = not (cell.plan.uses_host and row["platform"] == "cpu")
+    more, curve = _read_program(program, compiled) if compiled.stats else ({}, [])
+    row |= more
+
+    plain, residuals = without_recomputation(program), []
+    with program.tracing():
+        parts = Parts(program)
+        warnings = environment_warnings(cell) + _unmatched(program, parts)
+        # Under tensor parallelism only the compiler knows each device's part of a tensor.
+        if cell.tensor_parallel == 1:
+            residuals = parts.saved(cell.plan)
+            row["saved_bytes"] = _on_device(residuals)
+            if plain is not program and compiled.stats:
+                warnings += _undone(plain, parts, residuals, row["temp_bytes"])
+    try:
+        row["model_flops"] = matmul_flops(live(plain.traced.jaxpr)) or None
+        row["executed_flops"] = matmul_flops(jaxpr) or None
+    except Uncountable as error:
+        warnings.append(str(error))
+    if any(STAND_IN_SCOPE in str(one.source_info.name_stack) for one in equations(jaxpr)):
+        row["substituted"] = "blockwise attention in plain JAX, in place of cuDNN's"
+    if row.get("xla_rematerialized"):
+        warnings.append(
+            "XLA recomputes more than the plan says, which FLOPs and estimates leave out"
+        )
+    row["warnings"] = " | ".join(warnings) or None
+    if row["peak_bytes"] > row["budget_bytes"] or not compiled.stats:
+        limit = (
+            row["budget_bytes"]
+            if compiled.stats
+            else min(row["budget_bytes"], row["capacity_bytes"])
+        )
+        needed, budget = format_bytes(row["peak_bytes"]), format_bytes(limit)
         row |= {"status": "oom", "reason": f"needs {needed} per device; the limit is {budget}"}
-    return Analysis(row, residuals, jaxpr)
+    return Analysis(row, residuals, curve, jaxpr)

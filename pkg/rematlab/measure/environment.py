@@ -13,7 +13,11 @@ DEFAULT_MEMORY_FRACTION = 0.75
 
 def capacity_bytes(cell: Cell) -> int:
     """What JAX may allocate on one device. Virtual devices divide the host's memory."""
-    stats = jax.devices()[0].memory_stats()
+    if cell.target:
+        # JAX's allocator takes a share of a GPU, and all of a TPU.
+        usual = DEFAULT_MEMORY_FRACTION if cell.target.platform == "gpu" else 1
+        return int(cell.target.memory * (cell.memory_fraction or usual))
+    stats = jax.local_devices()[0].memory_stats()
     if stats and stats.get("bytes_limit"):
         return stats["bytes_limit"]
     fraction = cell.memory_fraction or DEFAULT_MEMORY_FRACTION
@@ -22,25 +26,24 @@ def capacity_bytes(cell: Cell) -> int:
 
 def environment_row(cell: Cell) -> Row:
     """The summary's environment columns."""
-    device, capacity = jax.devices()[0], capacity_bytes(cell)
+    device, capacity = cell.target or jax.local_devices()[0], capacity_bytes(cell)
     virtual = device.platform == "cpu" and cell.devices > 1
-    return {
+    row = {
         "platform": device.platform,
         "device_kind": "cpu (virtual)" if virtual else device.device_kind,
-        "host": socket.gethostname(),
-        "cpu": host.processor(),
-        "cores": len(host.cores()),
         "jax_version": jax.__version__,
         "versions": host.versions(),
         "flags": host.flags(),
         "budget_bytes": cell.memory_limit or capacity,
         "capacity_bytes": capacity,
     }
+    here = {"host": socket.gethostname(), "cpu": host.processor(), "cores": len(host.cores())}
+    return row if cell.target else row | here
 
 
 def environment_warnings(cell: Cell) -> list[str]:
     """What this backend makes of the cell's numbers."""
-    if jax.default_backend() != "cpu":
+    if cell.target or jax.default_backend() != "cpu":
         return []
     warnings = []
     if host.has_nvidia_gpu():

@@ -10,7 +10,11 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from rematlab.remat.binomial import TRIPS_SCOPE
 
-_TRIPS = re.compile(TRIPS_SCOPE.format(total=r"(\d+)", calls=r"(\d+)"))
+TRIPS = re.compile(TRIPS_SCOPE.format(total=r"(\d+)", calls=r"(\d+)"))
+
+
+class Uncountable(ValueError):
+    """The program does work that its jaxpr does not show."""
 
 
 def live(closed_jaxpr: Any) -> Any:
@@ -31,26 +35,44 @@ def matmul_flops(jaxpr: Any) -> float:
     return float(sum(map(_equation_flops, jaxpr.eqns)))
 
 
-def _equation_flops(equation: Any) -> float:
+def own_flops(equation: Any) -> float:
+    """Of a matmul, convolution or attention kernel; 0 for anything else."""
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":
         contracted = (equation.invars[0].aval.shape[i] for i in params["dimension_numbers"][0][0])
         return 2 * math.prod(equation.outvars[0].aval.shape) * math.prod(contracted)
+    if name == "conv_general_dilated":
+        kernel = equation.invars[1].aval.shape
+        per_output = math.prod(kernel) / kernel[params["dimension_numbers"].rhs_spec[0]]
+        # A dilated input is mostly zeros.
+        return 2 * equation.outvars[0].aval.size * per_output / math.prod(params["lhs_dilation"])
     if name.startswith("dot_product_attention_"):
         # cuDNN's kernel is opaque: two matmuls forward and five backward, halved if causal.
         q, k = (var.aval.shape for var in equation.invars[:2])
         share = 0.5 if "CAUSAL" in str(params["mask_type"]) else 1
         return (5 if "bwd" in name else 2) * 2 * math.prod(q) * k[1] * share
+    if name in ("pallas_call", "ffi_call", "ragged_dot_general"):
+        raise Uncountable(f"cannot count the FLOPs of {name}")
+    return 0
+
+
+def trips(equation: Any) -> float:
+    """How often a loop runs its body."""
+    if equation.primitive.name == "scan":
+        return equation.params["length"]
+    declared = TRIPS.search(str(equation.source_info.name_stack))
+    if not declared:
+        raise Uncountable("cannot count the work of a while loop with no declared trip count")
+    return int(declared[1]) / int(declared[2])
+
+
+def _equation_flops(equation: Any) -> float:
+    name, params = equation.primitive.name, equation.params
+    if own := own_flops(equation):
+        return own
     inner = [matmul_flops(jaxpr) for jaxpr in jaxprs_in_params(params)]
     if name == "cond":
         return max(inner)
-    if name == "scan":
-        return sum(inner) * params["length"]
     if name == "shard_map":
         return sum(inner) * params["mesh"].size
-    if name == "while" and sum(inner):
-        declared = _TRIPS.search(str(equation.source_info.name_stack))
-        if not declared:
-            raise ValueError("cannot count the matmuls of a while loop with no declared trip count")
-        return sum(inner) * int(declared[1]) / int(declared[2])
-    return sum(inner)
+    return sum(inner) * trips(equation) if name in ("scan", "while") and sum(inner) else sum(inner)

@@ -1,5 +1,6 @@
 """Checks that a cell computes the gradient of the plain step: stock layers, one device, no plan."""
 
+import dataclasses
 import gc
 import math
 from collections.abc import Iterator
@@ -10,18 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rematlab.measure.flops import equations, live
 from rematlab.measure.program import Program, peak_bytes
+from rematlab.models.build import workload_of
 from rematlab.remat.reversible import Reversing
+from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.schedule import Backward, Side
 from rematlab.remat.stack import make_schedule
 from rematlab.remat.store import Gradients
 from rematlab.remat.trees import zero_gradient
 from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
+from rematlab.spec.model import ModelSpec
 from rematlab.spec.plan import Plan
 from rematlab.train.passes import stack_contexts
 from rematlab.train.update import first_context
-from rematlab.workload import Tree
+from rematlab.workload import Tree, map_parts
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
@@ -44,20 +49,50 @@ def relative_error(actual: Tree, expected: Tree) -> float:
 
 def plain_cell(cell: Cell) -> Cell:
     """What a cell is checked against."""
-    return cell.replace(plan=Plan.named("none"), kernels="reference", devices=1, sharding="dp")
+    one_device = {"devices": 1, "sharding": "dp", "tensor_parallel": 1}
+    return cell.replace(plan=Plan.named("none"), kernels="reference", **one_device)
+
+
+def _program(cell: Cell) -> Program:
+    """The cell's step, with the gradient as its optimizer's state and no randomness but ours."""
+    workload = dataclasses.replace(workload_of(cell), optimizer=KEEP_GRADIENT)
+    if cell.model.family == "user":
+        stacks = tuple(
+            dataclasses.replace(
+                stack,
+                block=map_parts(stack.block, without_randomness),
+                enter=stack.enter and without_randomness(stack.enter),
+            )
+            for stack in workload.stacks
+        )
+        ends = {name: without_randomness(getattr(workload, name)) for name in ("embed", "head")}
+        workload = dataclasses.replace(workload, stacks=stacks, **ends)  # type: ignore[arg-type]
+    return Program(cell, workload)
+
+
+def _primitives(program: Program) -> set[str]:
+    return {equation.primitive.name for equation in equations(live(program.traced.jaxpr))}
+
+
+def _tolerance(program: Program) -> float:
+    """For the narrowest dtype in the step, since a user's model may choose its own."""
+    made = equations(program.traced.jaxpr.jaxpr)
+    dtypes = {str(getattr(var.aval, "dtype", "")) for equation in made for var in equation.outvars}
+    return max(TOLERANCE.get(dtype, TOLERANCE["float32"]) for dtype in dtypes)
 
 
 def _shrinking(cell: Cell) -> Iterator[Cell]:
     """The cell, then ever smaller ones on which its plan still does the same kind of thing."""
     plan = cell.plan
-    unit = cell.devices * (2 if plan.microbatches == "max" else plan.microbatches)
+    unit = cell.batch_shards * (2 if plan.microbatches == "max" else plan.microbatches)
+    shortest = 2 * max(64, plan.mlp_chunks, plan.loss_chunks)
     while True:
         yield cell
         if cell.batch_size > unit:
             cell = cell.replace(batch_size=max(cell.batch_size // 4 // unit, 1) * unit)
-        elif cell.seq_len and cell.seq_len >= 2 * max(64, plan.mlp_chunks, plan.loss_chunks):
+        elif not cell.model.fixed_length and cell.seq_len and cell.seq_len >= shortest:
             cell = cell.replace(seq_len=cell.seq_len // 2)
-        elif cell.model.layers > 2:
+        elif isinstance(cell.model, ModelSpec) and cell.model.layers > 2:
             cell = cell.replace(model=cell.model.replace(layers=max(cell.model.layers // 4, 2)))
         else:
             return
@@ -71,7 +106,7 @@ def _fitting(cell: Cell, budget_bytes: int, capacity_bytes: int) -> list[tuple[P
         limit = capacity_bytes if shape is shapes[-1] else min(budget_bytes, capacity_bytes)
         both = []
         for one in (plain_cell(shape), shape):
-            program = Program(one, KEEP_GRADIENT)
+            program = _program(one)
             step = program.traced.lower().compile()
             if peak_bytes(step.memory_analysis()) > limit:
                 break
@@ -114,6 +149,10 @@ def check_gradients(cell: Cell, budget_bytes: int, capacity_bytes: int) -> Row:
         both = _fitting(cell, budget_bytes, capacity_bytes)
         if not both:
             return {"warnings": "gradients not checked: the plain step fits at no shape"}
+        if "random_bits" in _primitives(both[0][0]):
+            return {
+                "warnings": "gradients not checked: the model's randomness cannot be turned off"
+            }
         (expected, expected_loss), (actual, loss) = (_gradient(*one) for one in both)
         program = both[1][0]
         row: Row = {"grad_error": relative_error(actual, expected), "grad_check": "full shape"}
@@ -123,11 +162,13 @@ def check_gradients(cell: Cell, budget_bytes: int, capacity_bytes: int) -> Row:
         sizes = {
             "batch_size": shape.batch_size,
             "seq_len": shape.seq_len,
-            "layers": shape.model.layers,
+            "layers": getattr(shape.model, "layers", None),
         }
         row["grad_check"] = "reduced shape: " + ", ".join(f"{k} {v}" for k, v in sizes.items() if v)
         row["warnings"] = f"gradients checked at a {row['grad_check']}"
-    tolerance = max(TOLERANCE[cell.dtype], TOLERANCE[cell.param_dtype])
+    if cell.model.family == "user" and "random_bits" in _primitives(Program(shape)):
+        row["grad_check"] += ", with the model's own dropout off"
+    tolerance = _tolerance(program)
     errors = {"gradient": row["grad_error"], "loss": relative_error(loss, expected_loss)}
     for name, error in errors.items():
         if not error <= tolerance:

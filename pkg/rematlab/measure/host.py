@@ -16,6 +16,9 @@ _PLUGINS = (
     "nvidia-cudnn-cu13",
 )
 _NOT_FLAGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_TRACEBACK_FILTERING", "JAX_NUM_CPU_DEVICES")
+# PCI codes. Google's network and disk controllers are of other classes.
+_GOOGLE = "0x1ae0"
+_ACCELERATOR_CLASSES = ("0x12", "0xff")
 
 
 def versions() -> str:
@@ -77,6 +80,29 @@ def has_nvidia_gpu() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
 
 
+def has_tpu() -> bool:
+    """Whether a TPU is attached. Its library alone may be there just to compile."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    return any(
+        (device / "vendor").read_text().strip() == _GOOGLE
+        and (device / "class").read_text().startswith(_ACCELERATOR_CLASSES)
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def jax_defaults(compile_only: bool = False) -> dict[str, str]:
+    """Variables that keep installed compilers from looking for hardware that is not here."""
+    if has_accelerator() and not compile_only:
+        return {}
+    # libtpu would ask a cloud's metadata server, and lock out a second process.
+    tpu = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    tpu |= {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_WORKER_HOSTNAMES": "localhost"}
+    if compile_only or any(name in versions() for name in ("libtpu", "jax-cuda")):
+        return tpu | {"JAX_PLATFORMS": "cpu"}
+    return {}
+
+
 def has_accelerator() -> bool:
     """Whether jobs would open a device that only one of them should have at a time."""
-    return has_nvidia_gpu() or any(Path("/dev").glob("accel[0-9]*")) or "libtpu" in versions()
+    return has_nvidia_gpu() or has_tpu()

@@ -1,22 +1,20 @@
 """A cell's train step, with the shapes and the data to run it on."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import optax
 
+from rematlab.measure.absent import devices_of
+from rematlab.models.attention import tracing_for
 from rematlab.models.build import workload_of
 from rematlab.spec.cell import Cell
-from rematlab.train.mesh import shard_batch
+from rematlab.spec.plan import Plan
+from rematlab.train.mesh import Devices
 from rematlab.train.optimizer import optimizer_of
 from rematlab.train.state import TrainState
 from rematlab.train.step import make_step
-from rematlab.workload import Tree
-
-
-def tree_bytes(tree: Tree) -> int:
-    """The size of all leaves, which may be shapes alone."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+from rematlab.workload import Tree, Workload
 
 
 def peak_bytes(stats: Any, memory: str = "") -> int:
@@ -30,20 +28,36 @@ def peak_bytes(stats: Any, memory: str = "") -> int:
 
 
 class Program:
-    """Allocates nothing until `inputs` is called."""
+    """Allocates nothing until `inputs` is called. A given workload replaces the cell's model."""
 
-    def __init__(self, cell: Cell, optimizer: optax.GradientTransformation | None = None) -> None:
+    def __init__(
+        self, cell: Cell, workload: Workload | None = None, *, devices: Devices = None
+    ) -> None:
         self.cell = cell
-        self.workload = workload_of(cell)
-        self.step = make_step(
-            self.workload,
-            optimizer or optimizer_of(cell),
-            cell.plan,
-            devices=cell.devices,
-            sharding=cell.sharding,
+        self.workload = workload or workload_of(cell)
+        if devices is None and cell.target:
+            devices = devices_of(cell.target, cell.devices, cell.devices_per_host)
+        with self.tracing():
+            self.step = make_step(
+                self.workload,
+                self.workload.optimizer or optimizer_of(cell),
+                cell.plan,
+                devices=devices or cell.devices,
+                sharding=cell.sharding,
+                tensor_parallel=cell.tensor_parallel,
+                devices_per_host=cell.per_host,
+            )
+            self.traced = self.step.trace(self.batch_shapes(cell.batch_size))
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """Within this, the workload uses the kernels of the cell's target."""
+        return tracing_for(self.cell.target.platform if self.cell.target else None)
+
+    def under(self, plan: Plan) -> "Program":
+        """The same, under another plan."""
+        return (
+            self if plan == self.cell.plan else Program(self.cell.replace(plan=plan), self.workload)
         )
-        self.traced = self.step.trace(self.batch_shapes(cell.batch_size))
-        self.state_shapes: TrainState = self.traced.out_info[0]
 
     def batch_shapes(self, batch_size: int) -> Tree:
         """The shapes of a batch of this size."""
@@ -55,7 +69,7 @@ class Program:
         # Made on the CPU, so that a global batch never has to fit on one accelerator.
         with jax.default_device(_host_device()):
             batch = jax.jit(self._sample, static_argnums=0)(self.cell.batch_size)
-        return jax.block_until_ready((state, shard_batch(batch, self.cell.devices)))
+        return jax.block_until_ready((state, jax.device_put(batch, self.step.batch_sharding)))
 
     def _sample(self, batch_size: int) -> Tree:
         assert self.workload.sample_batch is not None

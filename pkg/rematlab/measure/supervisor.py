@@ -32,6 +32,8 @@ POOLED_ALLOCATOR = ":".join(
 POOL_GROWTH = 4
 # For measuring memory, the opposite: every large block goes back to the system when it is freed.
 RETURNING_ALLOCATOR = "glibc.malloc.mmap_threshold=65536"
+# The worker's exit code for an error in the user's model.
+BAD_MODEL = 2
 
 
 class WorkerFailed(RuntimeError):
@@ -40,8 +42,8 @@ class WorkerFailed(RuntimeError):
 
 def cell_environment(cell: Cell) -> dict[str, str]:
     """The variables that must be set before JAX starts."""
-    variables = {
-        "JAX_NUM_CPU_DEVICES": str(cell.devices),
+    variables = host.jax_defaults(compile_only=bool(cell.target)) | {
+        "JAX_NUM_CPU_DEVICES": str(1 if cell.target else cell.devices),
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {cell.xla_flags}".strip(),
     }
     if cell.memory_fraction:
@@ -100,6 +102,8 @@ def _failure(
     text = log.read_text(errors="replace")
     if refused := [line for line in text.splitlines() if "flag" in line and "XLA_FLAGS" in line]:
         return {"status": "unsupported", "reason": refused[0].rpartition("] ")[2][:300]}
+    if code == BAD_MODEL:
+        raise InputError(text.strip())
     if code > 0 or code == -signal.SIGINT:
         raise WorkerFailed(f"{text}\nThe worker failed. Its log is {log}")
     files.write_text(interrupted, "signal")

@@ -18,11 +18,13 @@ from rematlab.measure.environment import capacity_bytes, environment_row
 from rematlab.measure.gradients import check_gradients
 from rematlab.measure.memory import measured_peak_bytes
 from rematlab.measure.program import Program
+from rematlab.measure.supervisor import BAD_MODEL
 from rematlab.measure.timing import time_steps
+from rematlab.models.user import user_traceback
 from rematlab.results import files, schema
 from rematlab.results.store import Row, read_rows, write_rows
 from rematlab.spec.cell import Cell
-from rematlab.spec.errors import Unsupported
+from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.units import format_bytes
 
 
@@ -38,10 +40,11 @@ def _compile(cell: Cell, folder: Path, cache: Path) -> list[Row]:
     # An empty cache makes compile_s a cold time; moving its entries spares the later stages.
     with tempfile.TemporaryDirectory(dir=cache) as empty:
         _use_cache(empty)
-        analysis = analyse(cell)
+        analysis = analyse(Program(cell))
         for entry in Path(empty).iterdir():
             entry.replace(cache / entry.name)
     write_rows(folder / files.RESIDUALS, analysis.residuals, schema.RESIDUALS)
+    write_rows(folder / files.TIMELINE, analysis.timeline, schema.TIMELINE)
     files.write_text(folder / files.JAXPR, f"{analysis.jaxpr}\n")
     return [analysis.row]
 
@@ -95,7 +98,18 @@ if __name__ == "__main__":
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     stage_name, *paths = sys.argv[1:]
     cell_folder, record, cache_folder = map(Path, paths)
-    write_rows(record, run_stage(stage_name, cell_folder, cache_folder), schema.RECORD)
+    if Cell.read(cell_folder / files.CELL_FILE).model.family != "user":
+        # PyArrow imports pandas if it can, which takes longer than many a stage.
+        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+    try:
+        rows = run_stage(stage_name, cell_folder, cache_folder)
+    except Exception as error:
+        shown = user_traceback(error, Cell.read(cell_folder / files.CELL_FILE))
+        if not shown and not isinstance(error, InputError):
+            raise
+        print(shown or error, flush=True)
+        os._exit(BAD_MODEL)
+    write_rows(record, rows, schema.RECORD)
     sys.stdout.flush()
     # Unloading JAX is slow, and nothing is left to save.
     os._exit(0)

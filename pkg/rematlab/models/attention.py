@@ -4,8 +4,10 @@ All arrays here are `[batch, positions, heads, head_dim]`. The output and the so
 both named `context`, inside the forward rule, so that saving the name skips the forward pass.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -13,34 +15,59 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from rematlab.models import masked, strips
-from rematlab.models.tiles import Rows
+from rematlab.models.tiles import Pattern, Rows
+
+# The name scope of the blockwise kernel where the real device would run cuDNN's.
+STAND_IN_SCOPE = "in_place_of_cudnn"
+_ABSENT_PLATFORM: ContextVar[str | None] = ContextVar("absent_platform", default=None)
+
+
+@contextlib.contextmanager
+def tracing_for(absent_platform: str | None) -> Iterator[None]:
+    """Picks kernels for a gpu or tpu that is not here; with None, for the devices that are."""
+    token = _ABSENT_PLATFORM.set(absent_platform)
+    try:
+        yield
+    finally:
+        _ABSENT_PLATFORM.reset(token)
 
 
 def attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask_bqk: jax.Array | None, causal: bool
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    pattern: Pattern,
+    mask_bqk: jax.Array | None = None,
+    bits: jax.Array | None = None,
 ) -> jax.Array:
-    """Softmax attention under a given mask, a causal one, or none."""
-    if mask_bqk is None and cudnn_applies(jax.devices()[0], q.dtype, q.shape[1], q.shape[3]):
-        kernel = functools.partial(
-            jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn"
-        )
+    """Softmax attention under a given mask, or else the pattern's. Queries may share key heads."""
+    absent = _ABSENT_PLATFORM.get()
+    fits_cudnn = mask_bqk is None and cudnn_takes(q, k, v, pattern)
+    if fits_cudnn and not absent and has_cudnn(jax.devices()[0]):
+        window = (pattern.window - 1, 0) if pattern.window else None
+        options: dict[str, Any] = {"is_causal": pattern.causal, "local_window_size": window}
+        kernel = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options)
         return with_named_residuals(kernel)(q, k, v)
     if mask_bqk is not None:
         # Flax gives a query that may see nothing the mean of the values: equal scores do the same.
         q = jnp.where(mask_bqk.any(-1)[:, :, None, None], q, 0)
-    return _blockwise(q, k, v, mask_bqk, causal)
+    with jax.named_scope(STAND_IN_SCOPE if fits_cudnn and absent == "gpu" else "blockwise"):
+        return _blockwise(q, k, v, mask_bqk, bits, pattern)
 
 
-def cudnn_applies(device: Any, dtype: Any, length: int, head_dim: int) -> bool:
-    """Whether cuDNN's fused attention takes this problem on every GPU from Ampere on."""
+def has_cudnn(device: Any) -> bool:
+    """Whether this is an NVIDIA GPU from Ampere on."""
+    is_nvidia = device.platform == "gpu" and "nvidia" in device.device_kind.lower()
+    return is_nvidia and float(device.compute_capability) >= 8
+
+
+def cudnn_takes(q: Any, k: Any, v: Any, pattern: Pattern) -> bool:
+    """Whether cuDNN's fused attention takes this problem on all of those. Its dropout is not ours."""
     return (
-        device.platform == "gpu"
-        and "nvidia" in device.device_kind.lower()
-        and float(device.compute_capability) >= 8
-        and dtype in (jnp.bfloat16, jnp.float16)
-        and head_dim <= 128
-        and head_dim % 8 == 0
-        and length % 2 == 0
+        q.dtype in (jnp.bfloat16, jnp.float16)
+        and not pattern.rate
+        and q.shape[3] == v.shape[3] <= 128
+        and q.shape[3] % 8 == q.shape[1] % 2 == k.shape[1] % 2 == 0
     )
 
 
@@ -67,27 +94,44 @@ def _swap(x: jax.Array) -> jax.Array:
     return x.swapaxes(1, 2)
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool) -> Any:
-    inputs = _swap(q * q.shape[-1] ** -0.5), _swap(k), _swap(v)
-    out, lse = strips.forward(*inputs, causal) if mask is None else masked.forward(*inputs, mask)
+def _for_each_query_head(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+    group = q.shape[2] // k.shape[2]
+    return [_swap(x if group == 1 else jnp.repeat(x, group, axis=2)) for x in (k, v)]
+
+
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, bits: Any, pattern: Pattern
+) -> Any:
+    rows = Rows(_swap(q * q.shape[-1] ** -0.5), bits)
+    keys, values = _for_each_query_head(q, k, v)
+    if mask is None:
+        out, lse = strips.forward(rows, keys, values, pattern)
+    else:
+        out, lse = masked.forward(rows, keys, values, mask, pattern.rate)
     out, lse = checkpoint_name(_swap(out), "context"), checkpoint_name(lse[..., 0], "context")
-    return out, (q, k, v, mask, out, lse)
+    return out, (q, k, v, mask, bits, out, lse)
 
 
-def _backward(causal: bool, kept: Any, d_out: jax.Array) -> Any:
-    q, k, v, mask, out, lse = kept
+def _backward(pattern: Pattern, kept: Any, d_out: jax.Array) -> Any:
+    q, k, v, mask, bits, out, lse = kept
     scale = q.shape[-1] ** -0.5
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1, keepdims=True)
-    inputs = Rows(_swap(q * scale), _swap(d_out), lse[..., None], _swap(delta)), _swap(k), _swap(v)
-    dq, dk, dv = (
-        strips.backward(*inputs, causal) if mask is None else masked.backward(*inputs, mask)
-    )
-    return *(_swap(x).astype(q.dtype) for x in (dq * scale, dk, dv)), None
+    rows = Rows(_swap(q * scale), bits, _swap(d_out), lse[..., None], _swap(delta))
+    keys, values = _for_each_query_head(q, k, v)
+    if mask is None:
+        dq, dk, dv = strips.backward(rows, keys, values, pattern)
+    else:
+        dq, dk, dv = masked.backward(rows, keys, values, mask, pattern.rate)
+    if q.shape[2] > k.shape[2]:
+        dk, dv = (x.reshape(len(x), k.shape[2], -1, *x.shape[2:]).sum(2) for x in (dk, dv))
+    return *(_swap(x).astype(q.dtype) for x in (dq * scale, dk, dv)), None, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _blockwise(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool) -> jax.Array:
-    return _forward(q, k, v, mask, causal)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _blockwise(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, bits: Any, pattern: Pattern
+) -> jax.Array:
+    return _forward(q, k, v, mask, bits, pattern)[0]
 
 
 _blockwise.defvjp(_forward, _backward)

@@ -7,14 +7,18 @@ import jax.numpy as jnp
 from rematlab.models.matmul_chain import matmul_chain
 from rematlab.models.mlp import mlp
 from rematlab.models.transformer import transformer
+from rematlab.models.user import user_workload
 from rematlab.spec.catalog import resolve_model
 from rematlab.spec.cell import Cell
+from rematlab.spec.model import UserModel
 from rematlab.spec.plan import Plan
 from rematlab.workload import Workload
 
 
 def workload_of(cell: Cell) -> Workload:
     """The workload that a cell measures."""
+    if isinstance(cell.model, UserModel):
+        return user_workload(cell)
     types = jnp.dtype(cell.dtype), jnp.dtype(cell.param_dtype)
     if cell.model.family == "mlp":
         return mlp(cell.model, *types)
@@ -32,7 +36,7 @@ def make_workload(
     param_dtype: str = "float32",
     kernels: str = "tuned",
 ) -> Workload:
-    """A built-in workload. The arguments mean what they mean in a config.
+    """The workload for a model. The arguments mean what they mean in a config.
 
     >>> make_workload({"name": "deep", "base": "vit_t", "layers": 48}).stacks[0].layers
     48

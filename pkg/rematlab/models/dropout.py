@@ -13,6 +13,8 @@ import numpy as np
 
 from rematlab.workload import Context
 
+ATTENTION_SITE = 3
+
 
 def _scramble(bits: jax.Array) -> jax.Array:
     """A bijection of 32-bit words in which every input bit reaches every output bit."""
@@ -26,17 +28,37 @@ def _absorb(state: Any, word: Any) -> jax.Array:
     return _scramble((state ^ jnp.asarray(word).astype(jnp.uint32)) + np.uint32(0x9E3779B9))
 
 
-def keep_mask(shape: tuple[int, ...], rate: float, ctx: Context, site: int) -> jax.Array:
-    """True where an element of `[batch, features]` or `[batch, positions, ...]` is kept."""
-    positions, features = (shape[1], shape[2:]) if len(shape) > 2 else (1, shape[1:])
+def _row_bits(batch: int, positions: int, ctx: Context, site: int) -> jax.Array:
     state: Any = np.uint32(0)
     for word in (ctx.seed, ctx.step, ctx.layer, site):
         state = _absorb(state, word)
-    examples_b = jnp.arange(shape[0]) if ctx.examples is None else ctx.examples
-    rows_bs = _absorb(_absorb(state, examples_b)[:, None], ctx.offset + jnp.arange(positions)[None])
-    columns_f = jnp.arange(math.prod(features), dtype=jnp.uint32) * np.uint32(0x9E3779B1)
-    bits_bsf = _scramble(rows_bs[:, :, None] ^ columns_f[None, None])
-    return (bits_bsf >= np.uint32(min(round(rate * 2**32), 2**32 - 1))).reshape(shape)
+    examples_b = jnp.arange(batch) if ctx.examples is None else ctx.examples
+    return _absorb(_absorb(state, examples_b)[:, None], ctx.offset + jnp.arange(positions)[None])
+
+
+def _kept(row_bits: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
+    spread = columns.astype(jnp.uint32) * np.uint32(0x9E3779B1)
+    bits = _scramble(row_bits ^ jax.lax.broadcast_to_rank(spread, row_bits.ndim))
+    return bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+
+
+def keep_mask(shape: tuple[int, ...], rate: float, ctx: Context, site: int) -> jax.Array:
+    """True where an element of `[batch, features]` or `[batch, positions, ...]` is kept."""
+    positions, features = (shape[1], shape[2:]) if len(shape) > 2 else (1, shape[1:])
+    rows_bs = _row_bits(shape[0], positions, ctx, site)
+    return _kept(rows_bs[:, :, None], jnp.arange(math.prod(features)), rate).reshape(shape)
+
+
+def attention_bits(query_shape: tuple[int, ...], ctx: Context) -> jax.Array:
+    """`[batch, heads, queries, 1]` words, from which `keep_scale` makes any part of the mask."""
+    batch, positions, heads, _ = query_shape
+    rows_bs = _row_bits(batch, positions, ctx, ATTENTION_SITE)
+    return _absorb(rows_bs[:, None], jnp.arange(heads)[None, :, None])[..., None]
+
+
+def keep_scale(bits: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
+    """What dropout multiplies the attention weights of these keys by."""
+    return jnp.where(_kept(bits, keys, rate), jnp.float32(1 / (1 - rate)), 0)
 
 
 def dropout(x: jax.Array, rate: float, ctx: Context, site: int = 0) -> jax.Array:

@@ -50,5 +50,6 @@ def mlp(spec: ModelSpec, dtype: Any, param_dtype: Any) -> Workload:
         stacks=(Stack(lambda p, x, _, ctx: block.apply({"params": p}, x, ctx), spec.layers),),
         head=head,
         sample_batch=sample_batch,
+        matrix_dtype=dtype,
         **flax_parameters(last, block, spec.layers, (1, spec.width)),
     )

@@ -1,5 +1,7 @@
 """The transformer block from stock Flax layers. It defines the parameters, and is the baseline."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -7,8 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from rematlab.models.dropout import dropout
+from rematlab.models.dropout import attention_bits, dropout, keep_scale
+from rematlab.models.rope import rotate
+from rematlab.spec.model import ModelSpec
 from rematlab.workload import Context
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu_tanh": nn.gelu,
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "silu": nn.silu,
+    "relu": nn.relu,
+}
+STREAM_AXES = ("batch", "length", "embed")
+HEAD_AXES = ("batch", "length", "heads", "head_dim")
+HIDDEN_AXES = ("batch", "length", "mlp")
 
 
 def dense(features: int, axes: tuple[str, str], **options: Any) -> nn.Dense:
@@ -21,77 +35,114 @@ def dense(features: int, axes: tuple[str, str], **options: Any) -> nn.Dense:
     )
 
 
-def layer_norm(**options: Any) -> nn.LayerNorm:
-    """A stock LayerNorm with logical axes."""
-    return nn.LayerNorm(
-        scale_init=nn.with_logical_partitioning(nn.initializers.ones, ("embed",)),
-        bias_init=nn.with_logical_partitioning(nn.initializers.zeros, ("embed",)),
-        **options,
-    )
+def norm(spec: ModelSpec, axis: str = "embed", **options: Any) -> nn.Module:
+    """A stock LayerNorm or RMSNorm with logical axes."""
+    options["scale_init"] = nn.with_logical_partitioning(nn.initializers.ones, (axis,))
+    if spec.norm == "rms":
+        return nn.RMSNorm(spec.norm_eps, **options)
+    bias_init = nn.with_logical_partitioning(nn.initializers.zeros, (axis,))
+    return nn.LayerNorm(spec.norm_eps, bias_init=bias_init, **options)
 
 
-def _named_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None = None
-) -> jax.Array:
-    axes = ("batch", "length", "heads", "head_dim")
-    q, k, v = (
-        checkpoint_name(nn.with_logical_constraint(part, axes), "qkv")
-        for part in (query, key, value)
-    )
-    return checkpoint_name(nn.dot_product_attention(q, k, v, mask=mask), "context")
+class Attention(nn.Module):
+    """Multi-head attention through the full score matrix."""
+
+    spec: ModelSpec
+    dtype: Any
+    param_dtype: Any
+
+    def _projection(
+        self, name: str, features: Any, axes: tuple[str, ...], **options: Any
+    ) -> nn.Module:
+        # To check shapes, DenseGeneral reruns its initializers on flattened kernels, which the
+        # axes do not fit once a mesh is set.
+        if self.is_initializing():
+            bias_axes = axes[-1:] if name == "out" else axes[1:]
+            options |= {
+                "kernel_init": nn.with_logical_partitioning(nn.initializers.lecun_normal(), axes),
+                "bias_init": nn.with_logical_partitioning(nn.initializers.zeros, bias_axes),
+            }
+        types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
+        return nn.DenseGeneral(features, name=name, **types, **options)
+
+    @nn.compact
+    def __call__(self, x_bsd: jax.Array, mask_bqk: jax.Array | None, ctx: Context) -> jax.Array:
+        spec, (heads, kv_heads) = self.spec, self.spec.head_counts
+
+        def project(name: str, count: int) -> jax.Array:
+            shape, axes = (count, spec.key_width), ("embed", "heads", "head_dim")
+            out = self._projection(name, shape, axes, use_bias=spec.qkv_bias)(x_bsd)
+            return checkpoint_name(nn.with_logical_constraint(out, HEAD_AXES), "qkv")
+
+        q, k, v = project("query", heads), project("key", kv_heads), project("value", kv_heads)
+        if spec.qk_norm:
+            types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
+            q = norm(spec, "head_dim", name="query_norm", **types)(q)
+            k = norm(spec, "head_dim", name="key_norm", **types)(k)
+        q, k = rotate(q, spec), rotate(k, spec)
+        if kv_heads < heads:
+            k, v = (jnp.repeat(part, heads // kv_heads, axis=2) for part in (k, v))
+        mask_bhqk = None if mask_bqk is None else mask_bqk[:, None]
+        weights_bhqk = nn.dot_product_attention_weights(q, k, mask=mask_bhqk)
+        if spec.attention_dropout:
+            bits, keys = attention_bits(q.shape, ctx), jnp.arange(k.shape[1])
+            weights_bhqk *= keep_scale(bits, keys, spec.attention_dropout).astype(v.dtype)
+        context = checkpoint_name(jnp.einsum("bhqk,bkhd->bqhd", weights_bhqk, v), "context")
+        options = {"axis": (-2, -1), "use_bias": spec.out_bias}
+        return self._projection("out", spec.width, ("heads", "head_dim", "embed"), **options)(
+            context
+        )
 
 
 class ReferenceBlock(nn.Module):
-    """The two residual branches of a pre-norm transformer block."""
+    """The two residual branches of a transformer block, and their norms."""
 
-    width: int
-    mlp: int
-    heads: int
-    rate: float
-    causal: bool
+    spec: ModelSpec
     dtype: Any
     param_dtype: Any
 
     def setup(self) -> None:
-        types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-        init = nn.initializers
+        spec, types = self.spec, {"dtype": self.dtype, "param_dtype": self.param_dtype}
+        assert spec.mlp
+        self.attention_norm = norm(spec, **types)
+        self.attention = Attention(spec, **types)
+        self.mlp_norm = norm(spec, **types)
+        self.mlp_in = dense(spec.mlp, ("embed", "mlp"), use_bias=spec.mlp_bias, **types)
+        self.mlp_gate = dense(spec.mlp, ("embed", "mlp"), use_bias=spec.mlp_bias, **types)
+        self.mlp_out = dense(spec.width, ("mlp", "embed"), use_bias=spec.mlp_bias, **types)
 
-        def logical(initializer: Any, axes: tuple[str, ...]) -> Any:
-            # To check shapes, DenseGeneral reruns its initializers on flattened kernels, which the
-            # axes do not fit once a mesh is set.
-            if not self.is_initializing():
-                return initializer
-            return nn.with_logical_partitioning(initializer, axes)
-
-        self.attention_norm = layer_norm(**types)
-        self.attention = nn.MultiHeadDotProductAttention(
-            self.heads,
-            kernel_init=logical(init.lecun_normal(), ("embed", "heads", "head_dim")),
-            bias_init=logical(init.zeros, ("heads", "head_dim")),
-            out_kernel_init=logical(init.lecun_normal(), ("heads", "head_dim", "embed")),
-            out_bias_init=logical(init.zeros, ("embed",)),
-            attention_fn=_named_attention,
-            **types,
-        )
-        self.mlp_norm = layer_norm(**types)
-        self.mlp_in = dense(self.mlp, ("embed", "mlp"), **types)
-        self.mlp_out = dense(self.width, ("mlp", "embed"), **types)
+    def normalize(self, name: str, x_bsd: jax.Array) -> jax.Array:
+        """One of the two norms."""
+        return getattr(self, name)(x_bsd)
 
     def attend(self, x_bsd: jax.Array, mask_bqk: jax.Array | None, ctx: Context) -> jax.Array:
-        """LayerNorm, attention, dropout."""
-        if self.causal:
-            mask_bqk = jnp.tri(x_bsd.shape[1], dtype=bool)[None]
-        mask_bhqk = None if mask_bqk is None else mask_bqk[:, None]
-        out_bsd = self.attention(self.attention_norm(x_bsd), mask=mask_bhqk)
-        return dropout(checkpoint_name(out_bsd, "attn_out"), self.rate, ctx, site=0)
+        """Norm, attention, dropout."""
+        spec, length = self.spec, x_bsd.shape[1]
+        if spec.mask == "causal":
+            mask_bqk = jnp.tri(length, dtype=bool)[None]
+            if spec.window:
+                mask_bqk &= ~jnp.tri(length, k=-spec.window, dtype=bool)[None]
+        x_bsd = x_bsd if spec.post_norm else self.attention_norm(x_bsd)
+        out_bsd = checkpoint_name(self.attention(x_bsd, mask_bqk, ctx), "attn_out")
+        return dropout(out_bsd, spec.dropout or 0, ctx, site=0)
 
     def feed_forward(self, x_bsd: jax.Array, ctx: Context) -> jax.Array:
-        """LayerNorm, dense, GELU, dropout, dense, dropout."""
-        hidden_bsf = self.mlp_in(self.mlp_norm(x_bsd))
-        hidden_bsf = nn.with_logical_constraint(hidden_bsf, ("batch", "length", "mlp"))
-        hidden_bsf = dropout(nn.gelu(checkpoint_name(hidden_bsf, "mlp_in")), self.rate, ctx, site=1)
-        return dropout(checkpoint_name(self.mlp_out(hidden_bsf), "mlp_out"), self.rate, ctx, site=2)
+        """Norm, dense, activation and gate, dropout, dense, dropout."""
+        spec = self.spec
+        x_bsd = x_bsd if spec.post_norm else self.mlp_norm(x_bsd)
+
+        def widen(layer: nn.Module) -> jax.Array:
+            return checkpoint_name(nn.with_logical_constraint(layer(x_bsd), HIDDEN_AXES), "mlp_in")
+
+        hidden_bsf = ACTIVATIONS[spec.activation](
+            widen(self.mlp_gate if spec.gated else self.mlp_in)
+        )
+        if spec.gated:
+            hidden_bsf *= widen(self.mlp_in)
+        out_bsd = self.mlp_out(dropout(hidden_bsf, spec.hidden_dropout, ctx, site=1))
+        return dropout(checkpoint_name(out_bsd, "mlp_out"), spec.dropout or 0, ctx, site=2)
 
     def __call__(self, x_bsd: jax.Array) -> jax.Array:
-        """Both branches, which is what creates every parameter."""
+        """Touches every parameter, which creates it."""
+        x_bsd = self.mlp_norm(self.attention_norm(x_bsd))
         return self.feed_forward(self.attend(x_bsd, None, Context()), Context())

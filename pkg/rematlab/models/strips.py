@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from rematlab.models.tiles import (
+    Pattern,
     Rows,
+    Seen,
     join_positions,
     pad_positions,
     split_positions,
@@ -26,35 +28,47 @@ MAX_BANDS = 8
 
 
 class Band(NamedTuple):
-    """Queries `start:stop`, in strips of `rows`, which see the first `keys` keys."""
+    """Queries `start:stop`, in strips of `rows`, which see the keys `first_key:stop_key`."""
 
     start: int
     stop: int
     rows: int
-    keys: int
+    first_key: int
+    stop_key: int
 
-    def strips(self, x: jax.Array) -> jax.Array:
-        return split_positions(x[:, :, self.start : self.stop], self.rows)
+    def strips(self, tree: Any) -> Any:
+        """Each strip's first position, and its part of the tree."""
+        parts = jax.tree.map(
+            lambda x: split_positions(x[:, :, self.start : self.stop], self.rows), tree
+        )
+        return jnp.arange(self.start, self.stop, self.rows), parts
 
-    def allowed(self, first_query: Any, causal: bool) -> jax.Array | None:
-        if not causal:
-            return None
-        return (first_query + jnp.arange(self.rows))[:, None] >= jnp.arange(self.keys)[None]
+    def of_keys(self, *arrays: jax.Array) -> list[jax.Array]:
+        return [x[:, :, self.first_key : self.stop_key] for x in arrays]
 
-    @property
-    def firsts(self) -> jax.Array:
-        return jnp.arange(self.start, self.stop, self.rows)
+    def seen(self, first_query: Any, pattern: Pattern) -> Seen:
+        keys = jnp.arange(self.first_key, self.stop_key)
+        if not pattern.causal:
+            return Seen(None, keys, pattern.rate)
+        queries = (first_query + jnp.arange(self.rows))[:, None]
+        allowed = queries >= keys[None]
+        if pattern.window:
+            allowed &= queries < keys[None] + pattern.window
+        return Seen(allowed, keys, pattern.rate)
 
 
-def _bands(length: int, causal: bool) -> Iterator[Band]:
+def _bands(length: int, keys: int, pattern: Pattern) -> Iterator[Band]:
+    def band(start: int, stop: int, rows: int) -> Band:
+        first_key = max(start + 1 - pattern.window, 0) if pattern.window else 0
+        return Band(start, stop, rows, first_key, stop if pattern.causal else keys)
+
     rows = min(STRIP, -(-length // 2))
     whole = length // rows
-    per_band = -(-whole // MAX_BANDS) if causal else whole
+    per_band = -(-whole // MAX_BANDS) if pattern.causal else whole
     for first in range(0, whole, per_band):
-        stop = min(first + per_band, whole) * rows
-        yield Band(first * rows, stop, rows, stop if causal else length)
+        yield band(first * rows, min(first + per_band, whole) * rows, rows)
     if length % rows:
-        yield Band(whole * rows, length, length % rows, length)
+        yield band(whole * rows, length, length % rows)
 
 
 def _scan(body: Any, carry: Any, strips: Any) -> Any:
@@ -64,42 +78,42 @@ def _scan(body: Any, carry: Any, strips: Any) -> Any:
     return carry, jax.tree.map(lambda x: x[None], out)
 
 
-def forward(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> tuple[jax.Array, jax.Array]:
+def forward(
+    rows: Rows, k: jax.Array, v: jax.Array, pattern: Pattern
+) -> tuple[jax.Array, jax.Array]:
     """The output and each row's log-sum-exp."""
     outs: list[jax.Array] = []
     lses = []
-    for band in _bands(q.shape[2], causal):
+    for band in _bands(rows.q.shape[2], k.shape[2], pattern):
 
         def strip(_: None, inputs: Any, band: Band = band) -> Any:
-            first, queries = inputs
-            keys, values = k[:, :, : band.keys], v[:, :, : band.keys]
-            out, lse = tile_forward(queries, keys, values, band.allowed(first, causal))
-            return None, (out.astype(q.dtype), lse)
+            first, these = inputs
+            keys, values = band.of_keys(k, v)
+            out, lse = tile_forward(these, keys, values, band.seen(first, pattern))
+            return None, (out.astype(v.dtype), lse)
 
-        _, (out, lse) = _scan(strip, None, (band.firsts, band.strips(q)))
+        _, (out, lse) = _scan(strip, None, band.strips(rows))
         outs.append(join_positions(out))
         lses.append(join_positions(lse))
     return jnp.concatenate(outs, 2), jnp.concatenate(lses, 2)
 
 
-def backward(
-    rows: Rows, k: jax.Array, v: jax.Array, causal: bool
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def backward(rows: Rows, k: jax.Array, v: jax.Array, pattern: Pattern) -> tuple[jax.Array, ...]:
     """The gradients of q, k and v."""
     dqs: list[jax.Array] = []
-    sums = (jnp.zeros_like(k[:, :, :0], jnp.float32),) * 2
-    for band in _bands(k.shape[2], causal):
+    sums = [jnp.zeros_like(x[:, :, :0], jnp.float32) for x in (k, v)]
+    for band in _bands(rows.q.shape[2], k.shape[2], pattern):
 
         def strip(sums: Any, inputs: Any, band: Band = band) -> Any:
             first, these = inputs
-            keys, values = k[:, :, : band.keys], v[:, :, : band.keys]
-            dq, dk, dv = tile_backward(these, keys, values, band.allowed(first, causal))
-            return (sums[0] + dk, sums[1] + dv), dq
+            keys, values = band.of_keys(k, v)
+            dq, dk, dv = tile_backward(these, keys, values, band.seen(first, pattern))
+            return [sums[0] + dk, sums[1] + dv], dq
 
-        sums, dq = _scan(
-            strip,
-            tuple(pad_positions(total, band.keys) for total in sums),
-            (band.firsts, jax.tree.map(band.strips, rows)),
-        )
+        passed = [total[:, :, : band.first_key] for total in sums]
+        sums = band.of_keys(*(pad_positions(total, band.stop_key) for total in sums))
+        sums, dq = _scan(strip, sums, band.strips(rows))
+        if band.first_key:
+            sums = [jnp.concatenate(pair, 2) for pair in zip(passed, sums, strict=True)]
         dqs.append(join_positions(dq))
-    return jnp.concatenate(dqs, 2), sums[0], sums[1]
+    return jnp.concatenate(dqs, 2), *sums

@@ -4,49 +4,74 @@ Arrays are `[batch, heads, positions, head_dim]`; queries come already scaled. S
 are float32 in any dtype. `lse` is the log of each row's sum of exponentials.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from rematlab.models.dropout import keep_scale
 
 # Finite, so that a row with no allowed key in this tile gives no NaN.
 MASKED = -1e30
 
 
+class Pattern(NamedTuple):
+    """What is known of attention before it runs. `rate` is the dropout on its weights."""
+
+    causal: bool = False
+    window: int | None = None
+    rate: float = 0
+
+
 class Rows(NamedTuple):
-    """What the backward pass knows about each query. `delta` is `sum(out * d_out)`."""
+    """What is known of each query. The last three are for the backward pass.
+
+    `bits` seeds the dropout, if any, and `delta` is `sum(out * d_out)`.
+    """
 
     q: jax.Array
-    d_out: jax.Array
-    lse: jax.Array
-    delta: jax.Array
+    bits: Any
+    d_out: Any = None
+    lse: Any = None
+    delta: Any = None
+
+
+class Seen(NamedTuple):
+    """Which pairs of a tile are allowed, if not all, and the positions of its keys."""
+
+    allowed: jax.Array | None
+    keys: jax.Array
+    rate: float
+
+    def masked(self, scores: jax.Array) -> jax.Array:
+        return scores if self.allowed is None else jnp.where(self.allowed, scores, MASKED)
+
+    def dropped(self, weights: jax.Array, rows: Rows) -> jax.Array:
+        return weights * keep_scale(rows.bits, self.keys, self.rate) if self.rate else weights
 
 
 def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
-def tile_forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
+def tile_forward(rows: Rows, k: jax.Array, v: jax.Array, seen: Seen) -> tuple[jax.Array, jax.Array]:
     """The output and `lse` over these keys alone."""
-    scores = _product("bhqd,bhkd->bhqk", q, k)
-    if allowed is not None:
-        scores = jnp.where(allowed, scores, MASKED)
+    scores = seen.masked(_product("bhqd,bhkd->bhqk", rows.q, k))
     top = scores.max(-1, keepdims=True)
     weights = jnp.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
-    return _product("bhqk,bhkd->bhqd", weights.astype(v.dtype), v) / total, top + jnp.log(total)
+    out = _product("bhqk,bhkd->bhqd", seen.dropped(weights, rows).astype(v.dtype), v)
+    return out / total, top + jnp.log(total)
 
 
 def tile_backward(
-    rows: Rows, k: jax.Array, v: jax.Array, allowed: jax.Array | None
+    rows: Rows, k: jax.Array, v: jax.Array, seen: Seen
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """This tile's share of the gradients of q, k and v."""
-    scores = _product("bhqd,bhkd->bhqk", rows.q, k) - rows.lse
-    weights = jnp.exp(scores if allowed is None else jnp.where(allowed, scores, MASKED))
-    d_scores = weights * (_product("bhqd,bhkd->bhqk", rows.d_out, v) - rows.delta)
-    weights, d_scores = weights.astype(v.dtype), d_scores.astype(v.dtype)
+    weights = jnp.exp(seen.masked(_product("bhqd,bhkd->bhqk", rows.q, k) - rows.lse))
+    d_weights = seen.dropped(_product("bhqd,bhkd->bhqk", rows.d_out, v), rows)
+    d_scores = (weights * (d_weights - rows.delta)).astype(v.dtype)
+    weights = seen.dropped(weights, rows).astype(v.dtype)
     return (
         _product("bhqk,bhkd->bhqd", d_scores, k),
         _product("bhqk,bhqd->bhkd", d_scores, rows.q),

@@ -1,90 +1,135 @@
-"""A pre-norm transformer encoder that regresses its float inputs onto random targets."""
+"""A transformer of any built-in or Hugging Face architecture, as a Workload."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax.ad_checkpoint import checkpoint_name
 
+from rematlab.models import lean
+from rematlab.models.ends import Ends
 from rematlab.models.parameters import flax_parameters
-from rematlab.models.reference import ReferenceBlock, layer_norm
+from rematlab.models.reference import STREAM_AXES, ReferenceBlock, norm
+from rematlab.models.samples import sample_batch
 from rematlab.models.tuned import TunedBlock
+from rematlab.spec.errors import Unsupported
 from rematlab.spec.model import ModelSpec
 from rematlab.workload import Block, Chain, Context, Positionwise, Reversible, Stack, Tree, Workload
 
-# The sample for `mask: given` packs this many causal documents into each sequence.
-DOCUMENTS = 4
+
+class Branches(NamedTuple):
+    """A block's parts. `normalize(params, name, x)` is for models that do so after each sum."""
+
+    attend: Block
+    feed_forward: Block
+    normalize: Callable[[Tree, str, jax.Array], jax.Array]
 
 
 def _constrain(x_bsd: jax.Array) -> jax.Array:
-    return nn.with_logical_constraint(x_bsd, ("batch", "length", "embed"))
+    return nn.with_logical_constraint(x_bsd, STREAM_AXES)
 
 
-def _branches(module: ReferenceBlock, kernels: str) -> tuple[Block, Block]:
+def branches(module: ReferenceBlock, kernels: str) -> Branches:
+    """The module's own, or the tuned ones for its parameters."""
     if kernels == "tuned":
-        tuned = TunedBlock(module.heads, module.rate, module.causal)
-        return tuned.attend, tuned.feed_forward
-    return (
-        lambda p, x, mask, ctx: module.apply({"params": p}, x, mask, ctx, method="attend"),
-        lambda p, x, _, ctx: module.apply({"params": p}, x, ctx, method="feed_forward"),
+        tuned = TunedBlock(module.spec)
+        return Branches(tuned.attend, tuned.feed_forward, tuned.normalize)
+
+    def apply(params: Tree, method: str, *args: Any) -> Any:
+        return module.apply({"params": params}, *args, method=method)
+
+    return Branches(
+        lambda p, x, mask, ctx: apply(p, "attend", x, mask, ctx),
+        lambda p, x, _, ctx: apply(p, "feed_forward", x, ctx),
+        lambda p, name, x: apply(p, "normalize", name, x),
     )
 
 
-def _block(attend: Block, feed_forward: Block, reversible: bool) -> Block:
-    if reversible:
+def residual_block(spec: ModelSpec, parts: Branches) -> Block:
+    """The branches, joined by the model's kind of residual connection."""
 
-        def named(params: Tree, x: jax.Array, mask: Any, ctx: Context) -> jax.Array:
-            return feed_forward(params, checkpoint_name(_constrain(x), "mid_attention"), mask, ctx)
+    def after_sum(params: Tree, name: str, x: jax.Array) -> jax.Array:
+        return parts.normalize(params, name, x) if spec.post_norm else x
 
-        return Reversible(attend, Positionwise(named))
+    def reversible_second(params: Tree, x: jax.Array, shared: Any, ctx: Context) -> jax.Array:
+        x = checkpoint_name(_constrain(x), "mid_attention")
+        return parts.feed_forward(params, x, shared, ctx)
 
-    def first(params: Tree, x: jax.Array, mask: Any, ctx: Context) -> jax.Array:
-        return checkpoint_name(_constrain(x + attend(params, x, mask, ctx)), "mid_attention")
+    def first(params: Tree, x: jax.Array, shared: Any, ctx: Context) -> jax.Array:
+        x = checkpoint_name(_constrain(x + parts.attend(params, x, shared, ctx)), "mid_attention")
+        return after_sum(params, "attention_norm", x)
 
-    def second(params: Tree, x: jax.Array, mask: Any, ctx: Context) -> jax.Array:
-        return _constrain(x + feed_forward(params, x, mask, ctx))
+    def second(params: Tree, x: jax.Array, shared: Any, ctx: Context) -> jax.Array:
+        x = _constrain(x + parts.feed_forward(params, x, shared, ctx))
+        return after_sum(params, "mlp_norm", x)
 
+    if spec.residual == "reversible":
+        return Reversible(parts.attend, Positionwise(reversible_second))
     return Chain(first, Positionwise(second))
+
+
+def to_streams(spec: ModelSpec, x_bsd: jax.Array, ctx: Context) -> Tree:
+    """An embedding as the first block's input."""
+    x_bsd = _constrain(lean.maskless_dropout(x_bsd, spec.embedding_dropout, ctx, site=0))
+    return (x_bsd, x_bsd) if spec.residual == "reversible" else x_bsd
+
+
+def from_streams(x: Tree) -> jax.Array:
+    """The last block's output as one tensor."""
+    return (x[0] + x[1]) / 2 if isinstance(x, tuple) else x
+
+
+def token_losses(logits: jax.Array, targets: jax.Array, kernels: str) -> jax.Array:
+    """Cross-entropy in float32."""
+    if kernels == "tuned":
+        return lean.cross_entropy(logits, targets)
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
+
+
+def check_length(spec: ModelSpec, seq_len: int) -> None:
+    """Refuse more positions than the model has learned."""
+    if spec.positions == "learned" and seq_len > (spec.max_positions or 0):
+        raise Unsupported(
+            f"seq_len: {seq_len} is more than the model's {spec.max_positions} learned positions. "
+            "Shorten it, or raise the model's max_positions"
+        )
 
 
 def transformer(
     spec: ModelSpec, seq_len: int, dtype: Any, param_dtype: Any, kernels: str
 ) -> Workload:
     """The workload for a transformer's spec."""
-    assert spec.mlp and spec.heads and spec.dropout is not None
-    module = ReferenceBlock(
-        spec.width, spec.mlp, spec.heads, spec.dropout, spec.mask == "causal", dtype, param_dtype
-    )
-    last_norm = layer_norm(dtype=jnp.float32, param_dtype=param_dtype)
-    reversible = spec.residual == "reversible"
+    seq_len = spec.fixed_length or seq_len
+    check_length(spec, seq_len)
+    module = ReferenceBlock(spec, dtype, param_dtype)
+    regression = spec.task == "regression"
+    last_norm = norm(spec, dtype=jnp.float32, param_dtype=param_dtype)
+    ends: Any = last_norm if regression else Ends(spec, dtype, param_dtype)
 
-    def embed(_: Tree, batch: Tree, __: Context) -> tuple[Tree, Tree]:
-        x = _constrain(batch["inputs"].astype(dtype))
-        return (x, x) if reversible else x, batch.get("mask")
+    def embed(outer: Tree, batch: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        x = batch["inputs"] if regression else ends.apply({"params": outer}, batch, method="embed")
+        return to_streams(spec, x.astype(dtype), ctx), batch.get("mask")
 
     def head(outer: Tree, x: Tree, batch: Tree, _: Context) -> tuple[jax.Array, jax.Array]:
-        out: Any = last_norm.apply({"params": outer}, (x[0] + x[1]) / 2 if reversible else x)
-        errors_bs = jnp.square(out - batch["targets"].astype(jnp.float32)).mean(-1)
-        return (errors_bs * batch["weights"]).sum(), batch["weights"].sum()
-
-    def sample_batch(key: jax.Array, batch_size: int) -> Tree:
-        keys, shape = jax.random.split(key, 3), (batch_size, seq_len, spec.width)
-        batch = {
-            "inputs": jax.random.normal(keys[0], shape, dtype),
-            "targets": jax.random.normal(keys[1], shape, dtype),
-            "weights": jnp.ones(shape[:2], jnp.float32),
-        }
-        if spec.mask == "given":
-            ids_bs = jnp.sort(jax.random.randint(keys[2], shape[:2], 0, DOCUMENTS))
-            batch["mask"] = jnp.tril(ids_bs[:, :, None] == ids_bs[:, None])
-        return batch
+        out = ends.apply(
+            {"params": outer}, from_streams(x), method=None if regression else "logits"
+        )
+        if regression:
+            losses = jnp.square(out - batch["targets"].astype(jnp.float32)).mean(-1)
+        else:
+            losses = token_losses(out, batch["targets"], kernels)
+        return (losses * batch["weights"]).sum(), batch["weights"].sum()
 
     return Workload(
         embed=embed,
-        stacks=(Stack(_block(*_branches(module, kernels), reversible), spec.layers),),
+        stacks=(Stack(residual_block(spec, branches(module, kernels)), spec.layers),),
         head=head,
-        sample_batch=sample_batch,
-        positionwise_head=True,
-        **flax_parameters(last_norm, module, spec.layers, (1, 1, spec.width)),
+        sample_batch=functools.partial(sample_batch, spec, seq_len, dtype),
+        positionwise_head=spec.task != "classification",
+        matrix_dtype=dtype,
+        **flax_parameters(ends, module, spec.layers, (1, 1, spec.width)),
     )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var, jaxpr_as_fun
 
+from rematlab.remat.rewrite import needed_inputs, pruned
 from rematlab.remat.trees import add, floats, with_floats, zero_gradient
 from rematlab.workload import Block, Context, Reversible, Tree
 
@@ -31,10 +32,19 @@ class Recording:
         jaxpr: Takes the leaves of `(x, params, shared, ctx)`; returns those of `(y, pullback)`.
         residuals: The variables that the pullback holds.
         given: For each of them, its place among the leaves of `(params, shared, ctx)`, or None.
-            The backward pass is handed those again, so only the others are kept.
+            The backward pass is handed those again, so only the others are kept. With `rederive`,
+            what follows from the parameters alone is worked out again, and has a later place.
     """
 
-    def __init__(self, block: Block, params: Tree, x: Tree, shared: Tree, ctx: Context) -> None:
+    def __init__(
+        self,
+        block: Block,
+        params: Tree,
+        x: Tree,
+        shared: Tree,
+        ctx: Context,
+        rederive: bool = False,
+    ) -> None:
         trace = jax.make_jaxpr(
             lambda x, params, shared, ctx: linearized(block, params, x, shared, ctx),
             return_shape=True,
@@ -45,7 +55,16 @@ class Recording:
         self.residuals = self.jaxpr.jaxpr.outvars[self.output.num_leaves :]
         handed = self.jaxpr.jaxpr.invars[len(jax.tree.leaves(x)) :]
         places = {var: place for place, var in enumerate(handed)}
+        own = handed[: len(jax.tree.leaves(params))]
+        derived = self._derived(own) if rederive else []
+        places |= {var: len(handed) + place for place, var in enumerate(derived)}
+        self._derive = pruned(self.jaxpr, own, derived)
         self.given = [places.get(var) if isinstance(var, Var) else None for var in self.residuals]
+
+    def _derived(self, params: list[Any]) -> list[Any]:
+        inputs = self.jaxpr.jaxpr.invars
+        made = dict.fromkeys(v for v in self.residuals if isinstance(v, Var) and v not in inputs)
+        return [var for var in made if set() < needed_inputs(self.jaxpr, var) <= set(params)]
 
     def forward(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> tuple[Tree, list[Any]]:
         """The output, and the residuals to keep."""
@@ -57,6 +76,7 @@ class Recording:
     def backward(self, params: Tree, kept: list[Any], shared: Tree, ctx: Context, dy: Tree) -> Any:
         """The gradients of params, x and shared."""
         handed, own = jax.tree.leaves((params, shared, ctx)), iter(kept)
+        handed += jaxpr_as_fun(self._derive)(*jax.tree.leaves(params))
         residuals = [next(own) if place is None else handed[place] for place in self.given]
         return self.pullback.unflatten(residuals)(dy)
 
@@ -65,12 +85,14 @@ class Layer:
     """A block, run whole or one microbatch at a time.
 
     When microbatched, everything but the parameters has a leading axis of microbatches, and the
-    gradient of the parameters is summed over it.
+    gradient of the parameters is summed over it. `gathered` says that the parameters are a copy
+    from other devices, which must not be kept in any form.
     """
 
-    def __init__(self, block: Block, microbatched: bool = False) -> None:
+    def __init__(self, block: Block, microbatched: bool = False, gathered: bool = False) -> None:
         self.block = block
         self.microbatched = microbatched
+        self.gathered = gathered
         self._recording: Recording | None = None
 
     def apply(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
@@ -80,9 +102,10 @@ class Layer:
     def record(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> tuple[Tree, Tree]:
         """The output, and what `pull` needs."""
 
-        def run(*inputs: Any) -> Any:
-            self._recording = self._recording or Recording(self.block, params, *inputs)
-            return self._recording.forward(params, *inputs)
+        def run(x: Tree, shared: Tree, ctx: Context) -> Any:
+            if self._recording is None:
+                self._recording = Recording(self.block, params, x, shared, ctx, self.gathered)
+            return self._recording.forward(params, x, shared, ctx)
 
         return self._map(run, x, shared, ctx)
 
@@ -134,4 +157,7 @@ class Layer:
             d_params, rest = function(*one)
             return add(total, d_params), rest
 
-        return lax.scan(body, zero_gradient(params), inputs)
+        total = zero_gradient(params)
+        if self.gathered:  # They may be in 16 bits, which is too few for a long sum.
+            total = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), total)
+        return lax.scan(body, total, inputs)

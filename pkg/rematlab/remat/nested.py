@@ -115,6 +115,9 @@ class Nested:
 
     def _pull(self, node: Node, first: Any, state: Backward, tape: Tree, side: Side) -> Backward:
         if isinstance(node, Choice):
+            if self.layer(node).gathered and isinstance(first, int):
+                # Outside a loop, this gather would be merged with the forward pass's.
+                state = lax.optimization_barrier(state)
             params = state.store.top(first)
             d_params, rest = self.layer(node).pull(params, tape, *side.at(first), state.dx)
             return state.after(first, d_params, *rest)

@@ -7,6 +7,7 @@ import jax
 from jax import ad_checkpoint
 
 from rematlab.remat.chunks import with_chunks
+from rematlab.remat.rewrite import DOT_NAME, with_numbered_dots
 from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Choice
 from rematlab.workload import Block, Context, Tree
 
@@ -56,6 +57,8 @@ def checkpointed(block: Block, choice: Choice, chunks: int, *, prevent_cse: bool
 
     `prevent_cse` may be False only inside a loop that the compiler will not unroll.
     """
+    if any(map(DOT_NAME.fullmatch, choice.save + choice.offload)):
+        block = with_numbered_dots(block)
     block = with_chunks(block, chunks, recompute=choice != KEEP_ALL)
     if choice == KEEP_ALL:
         return block

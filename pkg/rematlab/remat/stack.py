@@ -35,13 +35,15 @@ def is_uniform(stack: Stack, plan: Plan) -> bool:
     return plan.schedule == "layerwise" and len(set(plan.choices(stack.layers))) == 1
 
 
-def make_schedule(stack: Stack, plan: Plan, *, microbatched: bool = False) -> Schedule:
+def make_schedule(stack: Stack, plan: Plan, **layer_options: bool) -> Schedule:
     """The plan's schedule for a stack, or Unsupported with the reason."""
     choices, unroll = plan.choices(stack.layers), _unrolled(stack, plan)
     if plan.schedule in ("layerwise", "sqrt"):
         root = in_segments(choices) if plan.schedule == "sqrt" else compress(choices)
         layer_for = functools.cache(
-            lambda choice: Layer(checkpointed(stack.block, choice, plan.mlp_chunks), microbatched)
+            lambda choice: Layer(
+                checkpointed(stack.block, choice, plan.mlp_chunks), **layer_options
+            )
         )
         return Nested(root, layer_for, unroll)
     if plan.save or plan.offload or plan.layers:
@@ -49,7 +51,7 @@ def make_schedule(stack: Stack, plan: Plan, *, microbatched: bool = False) -> Sc
             f"schedule {plan.schedule} differentiates each block as soon as it has its input, so "
             "there is nothing to save or offload. Remove save, offload and layers"
         )
-    layer = Layer(with_chunks(stack.block, plan.mlp_chunks), microbatched)
+    layer = Layer(with_chunks(stack.block, plan.mlp_chunks), **layer_options)
     if plan.schedule == "binomial":
         if plan.unroll:
             raise Unsupported("schedule binomial is a loop over a table. Remove unroll")

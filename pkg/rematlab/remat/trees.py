@@ -6,17 +6,32 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rematlab.workload import Tree
+from rematlab.workload import Frozen, Tree
+
+
+def _is_frozen(node: Tree) -> bool:
+    return isinstance(node, Frozen)
 
 
 def floats(tree: Tree) -> Tree:
     """The leaves that can have a gradient, with None for the rest."""
-    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
+
+    def keep(x: Any) -> Any:
+        return None if _is_frozen(x) or not jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+    return jax.tree.map(keep, tree, is_leaf=_is_frozen)
 
 
 def with_floats(tree: Tree, new: Tree) -> Tree:
     """`tree`, with the leaves that `floats` selects taken from `new`."""
-    return jax.tree.map(lambda old, leaf: old if leaf is None else leaf, tree, new)
+    return jax.tree.map(
+        lambda old, leaf: old if leaf is None else leaf, tree, new, is_leaf=_is_frozen
+    )
+
+
+def tree_bytes(tree: Tree) -> int:
+    """The size of all leaves, which may be shapes alone."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def zero_gradient(tree: Tree) -> Tree:

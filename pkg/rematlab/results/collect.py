@@ -1,4 +1,4 @@
-"""Joins each cell's records into the run's three tables."""
+"""Joins each cell's records into the run's tables."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ from rematlab.results.hardware import peak_flops
 from rematlab.results.stats import interval
 from rematlab.results.store import Row, read_rows, to_table, write_rows
 from rematlab.spec.cell import Cell
+from rematlab.spec.model import model_to_dict
 
 NOISY_SPREAD = 0.15
 BUSY_HOST = 0.15
@@ -36,7 +37,9 @@ def settings_row(cell: Cell) -> Row:
         "per_device_batch_size": None if rest else per_device,
         "plan": json.dumps(cell.plan.to_dict(), ensure_ascii=False),
         **cell.settings(),
-        **cell.model.model_dump(exclude={"name"}),
+        **{key: value for key, value in cell.model if key in schema.SUMMARY},
+        "model_spec": json.dumps(model_to_dict(cell.model), ensure_ascii=False),
+        "target_spec": cell.target and cell.target.model_dump_json(),
     }
 
 
@@ -69,7 +72,9 @@ def _timing(row: Row, rounds: list[list[Row]]) -> Row:
         "step_s_high": high,
         "rounds": len(rounds),
         "tokens_per_s": row["seq_len"] and row["batch_size"] * row["seq_len"] / step_s,
-        "mfu": peak and row["model_flops"] / step_s / row["devices"] / peak,
+        "mfu": peak
+        and row.get("model_flops")
+        and row["model_flops"] / step_s / row["devices"] / peak,
         "first_timed_at": min(first["timed_at"] for first in firsts),
         "last_timed_at": max(first["timed_at"] for first in firsts),
         "load_1m": max(first["load_1m"] for first in firsts),
@@ -83,10 +88,14 @@ def _timing(row: Row, rounds: list[list[Row]]) -> Row:
 def cell_rows(cell_files: CellFiles) -> dict[str, list[Row]]:
     """One cell's rows of each table."""
     folder = cell_files.folder
-    row = settings_row(Cell.read(folder / files.CELL_FILE)) | {"cell": folder.name}
+    cell = Cell.read(folder / files.CELL_FILE)
+    row = settings_row(cell) | {"cell": folder.name}
     key = {name: row[name] for name in schema.KEY}
+    if cell.target:
+        cell_files = CellFiles(folder, None, ())
     for name in filter(None, (files.COMPILED, cell_files.check)):
         _merge(row, read_rows(folder / name)[0])
+    row |= dict.fromkeys(row["ignored"].split(", ") if "ignored" in row else ())
     rounds = []
     for number, name in enumerate(cell_files.rounds, 1):
         records = read_rows(folder / name)
@@ -96,12 +105,10 @@ def cell_rows(cell_files: CellFiles) -> dict[str, list[Row]]:
             rounds.append([key | {"round": number} | record for record in own])
     if rounds and row["status"] in schema.FITS:
         _merge(row, _timing(row, rounds))
-    residuals = read_rows(folder / files.RESIDUALS) if "saved_bytes" in row else []
-    return {
-        "summary": [row],
-        "steps": [step for steps in rounds for step in steps],
-        "residuals": [key | residual for residual in residuals],
-    }
+    tables = {"summary": [row], "steps": [step for steps in rounds for step in steps]}
+    for table, name in (("residuals", files.RESIDUALS), ("timeline", files.TIMELINE)):
+        tables[table] = [key | one for one in read_rows(folder / name)] if "params" in row else []
+    return tables
 
 
 def collect(cells: Iterable[CellFiles], output: Path) -> None:

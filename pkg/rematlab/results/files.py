@@ -13,6 +13,7 @@ STATE = ".rematlab"
 CELL_FILE = "cell.json"
 COMPILED = "compile.parquet"
 RESIDUALS = "residuals.parquet"
+TIMELINE = "timeline.parquet"
 JAXPR = "jaxpr.txt"
 # Holds the time limit that a cell ran into, or `killed`.
 INTERRUPTED = "interrupted"

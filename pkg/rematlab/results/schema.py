@@ -26,6 +26,7 @@ _SETTINGS = _table(
     ("model", "string", "The model's name."),
     ("policy", "string", "The plan's name."),
     ("devices", "int64", "Number of devices."),
+    ("devices_per_host", "int64", "As configured."),
     ("batch_size", "int64", "Global batch."),
     ("per_device_batch_size", "int64", "Null if the batch does not divide."),
     ("seq_len", "int64", "Tokens per example. Null for models without a sequence."),
@@ -33,7 +34,8 @@ _SETTINGS = _table(
     ("param_dtype", "string", "Dtype of the parameters."),
     ("optimizer", "string", "Optax optimizer."),
     ("kernels", "string", "tuned or reference."),
-    ("sharding", "string", "dp or shard_map."),
+    ("sharding", "string", "dp, shard_map, fsdp, fsdp_tp or hsdp."),
+    ("tensor_parallel", "int64", "Devices that share each matmul."),
     ("target", "string", "The hardware compiled for."),
     ("xla_flags", "string", "The cell's own XLA flags."),
     ("memory_limit", "int64", "As configured, in bytes."),
@@ -46,14 +48,17 @@ _SETTINGS = _table(
     ("dropout", "double", "Dropout rate."),
     ("mask", "string", "Attention mask."),
     ("residual", "string", "plain or reversible."),
+    ("model_spec", "string", "Every field of the model, as JSON."),
+    ("target_spec", "string", "Every figure of a target that was not present, as JSON."),
+    ("ignored", "string", "Settings that a user's model does not take. Their columns are null."),
     ("plan", "string", "The resolved plan, as JSON. It is a valid plan file."),
-    ("cell", "string", "The name of the cell's folder; joins the three tables."),
+    ("cell", "string", "The name of the cell's folder; joins the tables."),
 )
 _ENVIRONMENT = _table(
     "environment",
     ("platform", "string", "cpu, gpu or tpu."),
     ("device_kind", "string", "As JAX names it; `cpu (virtual)` for several devices on one CPU."),
-    ("host", "string", "Host name."),
+    ("host", "string", "Host name. Null, as are the next two, for a target that was not present."),
     ("cpu", "string", "The host's processor."),
     ("cores", "int64", "Cores that the process could use."),
     ("jax_version", "string", "Version of JAX."),
@@ -84,6 +89,9 @@ _COMPILER = _table(
     ("temp_bytes", "int64", "Temporaries."),
     ("peak_bytes", "int64", "Arguments + outputs − aliased + temporaries."),
     ("host_bytes", "int64", "The same sum for host memory."),
+    ("collective_bytes", "int64", "Sent by each device to others, if collectives run as rings."),
+    ("xla_rematerialized", "bool", "Whether XLA's own pass recomputes more than the plan."),
+    ("substituted", "string", "What was compiled in place of a kernel that needs the device."),
     ("compile_s", "double", "Time to compile, always with an empty cache."),
 )
 _CHECKED = _table(
@@ -110,7 +118,9 @@ _LOAD = _table(
     ("other_load", "double", "Share of the cores that others used while timing; likewise."),
     ("allocator", "string", "`pooled` if freed memory was kept for the next step, or `default`."),
 )
-_ESTIMATED = _table("estimated", ("estimated_step_s", "double", "Null: nothing estimates it yet."))
+_ESTIMATED = _table(
+    "estimated", ("estimated_step_s", "double", "From a roofline, for absent targets.")
+)
 
 SUMMARY = (
     _SETTINGS
@@ -147,7 +157,13 @@ RESIDUALS = KEY | _table(
     ("bytes", "int64", "Of all of them together."),
     ("memory", "string", "device or host."),
 )
-TABLES = {"summary": SUMMARY, "steps": STEPS, "residuals": RESIDUALS}
+TIMELINE = KEY | _table(
+    "counted",
+    ("position", "double", "From 0 to 1 along the compiled program. This is order, not time."),
+    ("phase", "string", "forward, backward or update."),
+    ("live_bytes", "int64", "Arguments, and the tensors alive there."),
+)
+TABLES = {"summary": SUMMARY, "steps": STEPS, "residuals": RESIDUALS, "timeline": TIMELINE}
 
 # One stage of one cell: a row with its part of the summary, or a row for each timed step.
 RECORD = SUMMARY | STEPS
@@ -163,6 +179,8 @@ SCENARIO = (
     "optimizer",
     "kernels",
     "sharding",
+    "tensor_parallel",
+    "devices_per_host",
     "target",
     "xla_flags",
     "memory_limit",

@@ -1,16 +1,29 @@
 """The built-in models and policies, and how a config's entries resolve to values."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from rematlab.spec.errors import InputError, located, quote, unknown
-from rematlab.spec.model import ModelSpec
+from rematlab.spec.hf_config import translate
+from rematlab.spec.hub import is_hub_model, local_source, model_file, read_json
+from rematlab.spec.model import Model, ModelSpec
 from rematlab.spec.plan import Plan
+from rematlab.spec.user_model import is_user_model, resolve_user_model
 
 
 def _transformer(layers: int, width: int, mlp: int, heads: int, dropout: float) -> dict[str, Any]:
     sizes = {"layers": layers, "width": width, "mlp": mlp, "heads": heads, "dropout": dropout}
     return {"family": "transformer", "mask": "causal", "residual": "plain"} | sizes
+
+
+def _llama(mlp: int, kv_heads: int, vocab: int, rope_theta: float) -> dict[str, Any]:
+    return _transformer(32, 4096, mlp, 32, 0) | {
+        **{"task": "causal_lm", "vocab": vocab, "kv_heads": kv_heads},
+        **{"positions": "rope", "rope_theta": rope_theta, "norm": "rms", "norm_eps": 1e-5},
+        **{"activation": "silu", "gated": True},
+        **dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias"), False),
+    }
 
 
 MODELS: dict[str, dict[str, Any]] = {
@@ -21,6 +34,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "vit_b": _transformer(12, 768, 3072, 12, 0),
     "vit_l": _transformer(24, 1024, 4096, 16, 0.1),
     "vit_h": _transformer(32, 1280, 5120, 16, 0.1),
+    "llama2_7b": _llama(11008, 32, 32000, 10_000),
+    "llama3_8b": _llama(14336, 8, 128256, 500_000),
     "mlp": {"family": "mlp", "layers": 4, "width": 256, "dropout": 0.1},
     "matmul_chain": {"family": "matmul_chain", "layers": 5, "width": 500},
 }
@@ -68,16 +83,33 @@ def named_policy(name: str) -> Plan:
     return Plan.parse(_look_up("policy", POLICIES, name))
 
 
-def resolve_model(entry: Any) -> ModelSpec:
-    """A built-in name, or `{name, base, ...}` with the fields that differ from the base."""
+def _hub_model(reference: str, folder: Path) -> dict[str, Any]:
+    name = reference.strip()[3:].strip().rpartition("/")[2]
+    if path := local_source(reference, folder):
+        path = path.resolve()
+        name = (path.parent.name if path.name == "config.json" else path.stem) or "model"
+    data = read_json(model_file(reference, folder, "config.json"))
+    with located(reference.strip()):
+        return {"name": name[:80]} | translate(data)
+
+
+def resolve_model(entry: Any, folder: Path = Path()) -> Model:
+    """A model's name, or `{name, base, ...}` with the fields that differ from the base.
+
+    A name is a built-in one, `hf:NAME` or `my_model.py:workload`. Paths are relative to `folder`.
+    """
     if not isinstance(entry, dict):
-        return ModelSpec.parse(_look_up("model", MODELS, entry))
-    fields = dict(entry)
-    if "name" not in fields:
+        base, fields = entry, {}
+    elif "name" not in entry:
         raise InputError(f"{quote(entry)} has no name. Write {{name: deep, base: vit_t, ...}}")
-    with located("base"):
-        base = _look_up("model", MODELS, fields.pop("base", fields["name"]))
-    return ModelSpec.parse(base | fields)
+    else:
+        fields = dict(entry)
+        base = fields.pop("base", fields["name"])
+    if is_user_model(base):
+        return resolve_user_model(base, folder, fields)
+    with located("base") if fields else nullcontext():
+        known = _hub_model(base, folder) if is_hub_model(base) else _look_up("model", MODELS, base)
+    return ModelSpec.parse(known | fields)
 
 
 def plan_path(entry: Any, folder: Path) -> Path | None:

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field
 
 from rematlab.spec.errors import InputError, located, quote
-from rematlab.spec.model import ModelSpec
+from rematlab.spec.model import Model, model_from_dict, model_to_dict
 from rematlab.spec.plan import Plan
+from rematlab.spec.target import LOCAL, Target, resolve_target
 from rematlab.spec.units import count_of, parse_bytes
 from rematlab.spec.values import NULLABLE, Value, between, one_of
 from rematlab.spec.yaml_text import read_yaml
@@ -18,8 +19,8 @@ CELL_VERSION = 1
 DTYPES = ("float32", "bfloat16", "float16")
 OPTIMIZERS = ("sgd", "adamw", "adafactor")
 KERNELS = ("tuned", "reference")
-SHARDINGS = ("dp", "shard_map")
-TARGETS = ("local",)
+SHARDINGS = ("dp", "shard_map", "fsdp", "fsdp_tp", "hsdp")
+DeviceCount = Annotated[int, between(1, 4096)]
 
 
 def _flags(value: Any) -> str:
@@ -34,9 +35,10 @@ def _flags(value: Any) -> str:
 class Cell(Value):
     """Everything that decides what is measured."""
 
-    model: ModelSpec
+    model: Annotated[Model, BeforeValidator(model_from_dict)]
     plan: Plan
-    devices: Annotated[int, between(1, 4096)] = 1
+    devices: DeviceCount = 1
+    devices_per_host: Annotated[DeviceCount | None, NULLABLE] = None
     batch_size: Annotated[int, between(1, 2**24)] = 8
     seq_len: Annotated[Annotated[int, between(1, 2**22)] | None, NULLABLE] = 256
     dtype: Annotated[str, one_of("dtype", *DTYPES)] = "float32"
@@ -44,7 +46,8 @@ class Cell(Value):
     optimizer: Annotated[str, one_of("optimizer", *OPTIMIZERS)] = "sgd"
     kernels: Annotated[str, one_of("kernels", *KERNELS)] = "tuned"
     sharding: Annotated[str, one_of("sharding", *SHARDINGS)] = "dp"
-    target: Annotated[str, one_of("target", *TARGETS)] = "local"
+    tensor_parallel: DeviceCount = 1
+    target: Annotated[Target | None, BeforeValidator(resolve_target)] = None
     xla_flags: Annotated[str, BeforeValidator(_flags)] = ""
     memory_limit: Annotated[
         Annotated[int, Field(gt=0, lt=2**62), BeforeValidator(parse_bytes)] | None, NULLABLE
@@ -56,15 +59,41 @@ class Cell(Value):
         """A few words for a progress line."""
         return f"{self.model.name}, {self.plan.name}, {count_of(self.devices, 'device')}"
 
+    @property
+    def per_host(self) -> int:
+        """How many of the devices share a host."""
+        usual = self.target.devices_per_host if self.target else self.devices
+        return min(self.devices_per_host or usual, self.devices)
+
+    @property
+    def batch_shards(self) -> int:
+        """Into how many parts the batch is split. Tensor-parallel devices share one."""
+        return max(self.devices // self.tensor_parallel, 1)
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether each device stores only a part of the weights."""
+        return self.sharding not in ("dp", "shard_map") and self.devices > 1
+
+    @property
+    def weight_shards(self) -> int:
+        """Among how many devices one copy of the weights is split."""
+        if not self.splits_weights:
+            return 1
+        return self.per_host if self.sharding == "hsdp" else self.devices
+
     def settings(self) -> dict[str, Any]:
-        """The fields that are neither model nor plan."""
-        return {key: value for key, value in self if key not in ("model", "plan")}
+        """The fields that are neither model nor plan, with the target's name for the target."""
+        fields = {key: value for key, value in self if key not in ("model", "plan")}
+        return fields | {"target": self.target.name if self.target else LOCAL}
 
     def to_json(self) -> str:
         """The canonical text of a cell file: equal cells give equal text."""
-        parts = {"model": self.model.model_dump(exclude_none=True), "plan": self.plan.to_dict()}
+        parts = {"model": model_to_dict(self.model), "plan": self.plan.to_dict()}
+        if self.target:
+            parts["target"] = self.target.model_dump()
         return json.dumps(
-            {"version": CELL_VERSION} | parts | self.settings(), sort_keys=True, ensure_ascii=False
+            {"version": CELL_VERSION} | self.settings() | parts, sort_keys=True, ensure_ascii=False
         )
 
     @classmethod

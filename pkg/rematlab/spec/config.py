@@ -14,6 +14,7 @@ from pydantic import Field
 from rematlab.spec.catalog import resolve_model, resolve_policy
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, located, quote, unknown
+from rematlab.spec.target import LOCAL
 from rematlab.spec.values import Value, between, explain
 from rematlab.spec.yaml_text import NULLS, read_yaml
 
@@ -26,6 +27,7 @@ DEFAULT_AXES: dict[str, Any] = {
     "models": ["vanilla", "vit_t"],
     "policies": ["none", "full", "dots_with_no_batch_dims", "mid_attention"],
     **{key: Cell.model_fields[key].default for key in SETTINGS},
+    "target": LOCAL,
     "batch_size": None,
     "per_device_batch_size": None,
 }
@@ -53,7 +55,7 @@ class Source(NamedTuple):
 
     @classmethod
     def file(cls, path: Path) -> "Source":
-        """The settings in a config file, whose plan files are looked for beside it."""
+        """The settings in a config file, whose plan and model files are looked for beside it."""
         return cls(str(path), read_yaml(path), path.parent)
 
 
@@ -126,7 +128,7 @@ def _setting(key: str, value: Any) -> Any:
 
 def _axis(key: str, given: Any, folder: Path) -> list[Any]:
     resolvers: dict[str, Callable[[Any], Any]] = {
-        "models": resolve_model,
+        "models": lambda entry: resolve_model(entry, folder),
         "policies": lambda entry: resolve_policy(entry, folder),
     }
     resolve = resolvers.get(key, functools.partial(_setting, key))
@@ -170,7 +172,7 @@ def _excludes(source: Source, axes: dict[str, list[Any]]) -> list[dict[str, set[
 
 
 def _excluded(key: str, entry: Any, axis: list[Any], source: Source) -> Any:
-    if key in ("models", "policies") and str(entry).strip().lower() in map(_word, axis):
+    if key in ("models", "policies", "target") and str(entry).strip().lower() in map(_word, axis):
         return str(entry).strip().lower()
     # A valid value that is not in this grid excludes nothing; a mistyped one is an error.
     return _word(_axis(key, entry, source.folder)[0])
@@ -183,9 +185,15 @@ def _expand(axes: dict[str, list[Any]], excludes: list[dict[str, set[Any]]]) -> 
         raise InputError(
             f"{shape} make {count:,} cells, over the limit of {MAX_CELLS:,}. Shorten a list"
         )
+    if ("fsdp_tp" in axes["sharding"]) != (max(axes["tensor_parallel"]) > 1):
+        raise InputError(
+            "sharding: fsdp_tp and a tensor_parallel above 1 need each other. Give both or neither"
+        )
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
         model = point["models"]
+        if point["sharding"] != "fsdp_tp":
+            point["tensor_parallel"] = 1
         if point["per_device_batch_size"]:
             point["batch_size"] = point["per_device_batch_size"] * point["devices"]
         elif point["batch_size"] is None:
@@ -193,7 +201,7 @@ def _expand(axes: dict[str, list[Any]], excludes: list[dict[str, set[Any]]]) -> 
             point["batch_size"] = MLP_BATCH_SIZE if model.family == "mlp" else usual
         if any(all(_word(point[key]) in rule[key] for key in rule) for rule in excludes):
             continue
-        if not model.has_sequence:
-            point["seq_len"] = None
+        if model.fixed_length or not model.has_sequence:
+            point["seq_len"] = model.fixed_length
         settings = {key: point[key] for key in SETTINGS}
         yield Cell.parse({"model": model, "plan": point["policies"]} | settings)

@@ -1,6 +1,7 @@
 """The description of a model."""
 
-from typing import Annotated, Self
+import json
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -10,43 +11,183 @@ from rematlab.spec.values import NULLABLE, Name, Value, between, one_of
 
 MAX_LAYERS = 4096
 Size = Annotated[int, between(1, 2**20)]
+MaybeSize = Annotated[Size | None, NULLABLE]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
 
-# Beside name, layers and width, which all have.
-FAMILY_FIELDS = {
+ACTIVATIONS = ("gelu_tanh", "gelu", "silu", "relu")
+# What each task cannot do without.
+TASKS = {
+    "regression": (),
+    "causal_lm": ("vocab",),
+    "masked_lm": ("vocab",),
+    "classification": ("image_size", "patch_size", "classes"),
+}
+_REQUIRED = {
     "transformer": ("mlp", "heads", "dropout", "mask", "residual"),
     "mlp": ("dropout",),
     "matmul_chain": (),
 }
 
 
+class RopeScaling(Value):
+    """Slows rotations by `factor`: all of them, or, as Llama 3.1 does, only the long waves."""
+
+    factor: Positive
+    original_positions: Annotated[int, between(1, 2**24)] | None = None
+    low_freq_factor: Positive = 1
+    high_freq_factor: Positive = 4
+
+
 class ModelSpec(Value):
-    """Sizes and options of a built-in model. A field that its family lacks is None."""
+    """Sizes and options of a model that rematlab builds. docs/models.md explains every field."""
 
     name: Name
-    family: Annotated[str, one_of("family", *FAMILY_FIELDS)]
+    family: Annotated[str, one_of("family", *_REQUIRED)]
     layers: Annotated[int, between(1, MAX_LAYERS)]
     width: Size
-    mlp: Annotated[Size | None, NULLABLE] = None
-    heads: Annotated[Size | None, NULLABLE] = None
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    mlp: MaybeSize = None
+    heads: MaybeSize = None
+    dropout: Rate | None = None
     mask: Annotated[str, one_of("mask", "causal", "none", "given")] | None = None
     residual: Annotated[str, one_of("residual", "plain", "reversible")] | None = None
 
+    kv_heads: MaybeSize = None
+    head_dim: MaybeSize = None
+    window: Annotated[Annotated[int, between(1, 2**24)] | None, NULLABLE] = None
+    qk_norm: bool = False
+    qkv_bias: bool = True
+    out_bias: bool = True
+    mlp_bias: bool = True
+    norm: Annotated[str, one_of("norm", "layer", "rms")] = "layer"
+    norm_eps: Positive = 1e-6
+    post_norm: bool = False
+    activation: Annotated[str, one_of("activation", *ACTIVATIONS)] = "gelu_tanh"
+    gated: bool = False
+    activation_dropout: Annotated[Rate | None, NULLABLE] = None
+    attention_dropout: Rate = 0
+    embedding_dropout: Rate = 0
+
+    positions: Annotated[str, one_of("positions", "none", "learned", "rope")] = "none"
+    max_positions: MaybeSize = None
+    rope_theta: Positive = 10_000
+    rope_scaling: Annotated[RopeScaling | None, NULLABLE] = None
+
+    task: Annotated[str, one_of("task", *TASKS)] = "regression"
+    vocab: MaybeSize = None
+    tied: bool = False
+    token_types: MaybeSize = None
+    image_size: MaybeSize = None
+    patch_size: MaybeSize = None
+    channels: Size = 3
+    classes: MaybeSize = None
+
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        for field in FAMILY_FIELDS["transformer"]:
-            applies = field in FAMILY_FIELDS[self.family]
-            if applies and getattr(self, field) is None:
-                raise InputError(f"{field}: has no value. Give one, or remove the key")
-            if not applies and getattr(self, field) is not None:
+        learned = ("max_positions",) * (self.positions == "learned")
+        for field in (*_REQUIRED[self.family], *TASKS[self.task], *learned):
+            if getattr(self, field) is None:
+                raise InputError(f"{field}: has no value. Give one")
+        if self.family == "transformer":
+            self._check_transformer()
+            return self
+        for field in self.model_dump(exclude_defaults=True):
+            if field not in ("name", "family", "layers", "width", *_REQUIRED[self.family]):
                 raise InputError(f"{field}: not a setting of {self.family} models. Remove it")
-        if self.heads and self.width % self.heads:
-            raise InputError(
-                f"heads: {self.heads} does not divide width {self.width}. Change one of them"
-            )
         return self
+
+    def _check_transformer(self) -> None:
+        divisions = [("kv_heads", "heads"), ("patch_size", "image_size")]
+        for part, whole in divisions + [("heads", "width")] * (self.head_dim is None):
+            small, large = getattr(self, part), getattr(self, whole)
+            if small and large and large % small:
+                raise InputError(
+                    f"{part}: {small} does not divide {whole} {large}. Change one of them"
+                )
+        problems = {
+            "window: needs `mask: causal`": self.window and self.mask != "causal",
+            "head_dim: rope needs an even one": self.positions == "rope" and self.key_width % 2,
+            "post_norm: cannot be reversed": self.post_norm and self.residual == "reversible",
+            "mask: causal_lm would see its targets": (self.task, self.mask)
+            == ("causal_lm", "none"),
+            "positions: regression has no embedding to learn them in": (self.task, self.positions)
+            == ("regression", "learned"),
+        }
+        for problem in (text for text, holds in problems.items() if holds):
+            raise InputError(f"{problem}. Change one of them")
 
     @property
     def has_sequence(self) -> bool:
         """Whether `seq_len` means anything to this model."""
         return self.family == "transformer"
+
+    @property
+    def fixed_length(self) -> int | None:
+        """An image's patches and its class token."""
+        if self.task != "classification":
+            return None
+        assert self.image_size and self.patch_size
+        return (self.image_size // self.patch_size) ** 2 + 1
+
+    @property
+    def key_width(self) -> int:
+        """The width of one head's queries and keys."""
+        return self.head_dim or self.width // (self.heads or 1)
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        """The heads of queries, and of keys and values."""
+        assert self.heads
+        return self.heads, self.kv_heads or self.heads
+
+    @property
+    def hidden_dropout(self) -> float:
+        """The rate inside the feed-forward part."""
+        rate = self.dropout if self.activation_dropout is None else self.activation_dropout
+        return rate or 0
+
+
+class UserModel(Value):
+    """A workload in the user's own file.
+
+    Attributes:
+        digest: Of the file and the local modules that it imports.
+        args: Keyword arguments for the workload's function, as JSON.
+    """
+
+    name: Name
+    family: Literal["user"] = "user"
+    path: str
+    attribute: str
+    digest: str
+    args: str = "{}"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`args`, read."""
+        return json.loads(self.args)
+
+    @property
+    def has_sequence(self) -> bool:
+        """Only the file knows, so it is offered a `seq_len`."""
+        return True
+
+    @property
+    def fixed_length(self) -> None:
+        """See `ModelSpec.fixed_length`."""
+
+
+Model = ModelSpec | UserModel
+
+
+def model_from_dict(data: Any) -> Model:
+    """The inverse of `model_to_dict`."""
+    if isinstance(data, Model):
+        return data
+    is_user = isinstance(data, dict) and data.get("family") == "user"
+    return UserModel.parse(data) if is_user else ModelSpec.parse(data)
+
+
+def model_to_dict(model: Model) -> dict[str, Any]:
+    """The fields that are not at their default."""
+    return {"family": model.family} | model.model_dump(mode="json", exclude_defaults=True)

@@ -18,17 +18,24 @@ MAX_DEPTH = 16
 NULLS = ("", "~", "null", "none")
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML or JSON file."""
+def read_text(path: Path, limit_bytes: int = MAX_FILE_BYTES) -> str:
+    """The text of a UTF-8 or UTF-16 file."""
     with located(path):
         try:
             with path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
+                data = file.read(limit_bytes + 1)
         except OSError as error:
             raise InputError(f"cannot read it: {error.strerror}. Check the path") from None
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"larger than the limit of {MAX_FILE_BYTES // 1024} KiB. Split it")
-        return parse_yaml(_decode(data))
+        if len(data) > limit_bytes:
+            raise InputError(f"larger than the limit of {limit_bytes // 1024:,} KiB. Split it")
+        return _decode(data)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file."""
+    text = read_text(path)
+    with located(path):
+        return parse_yaml(text)
 
 
 def parse_yaml(text: str) -> dict[str, Any]:

@@ -10,6 +10,9 @@ from flax import struct
 from rematlab.remat.trees import put, take
 from rematlab.workload import Tree
 
+# The name scope of work on stored weights and optimizer state, which FSDP divides.
+STATE_SCOPE = "stored_state"
+
 Update = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree]]
 """`update(params, opt_state, gradient_sum, totals) -> (params, opt_state)`, for one part."""
 
@@ -49,8 +52,11 @@ class Updates(struct.PyTreeNode):
         )
 
     def _beside_stack(self, tree: Tree) -> Tree:
-        return jax.device_put(tree, jax.memory.Space.Host) if self.streamed else tree
+        return self._moved(tree, jax.memory.Space.Host)
 
     def _fetch(self, stacked: Tree, index: Any) -> Tree:
-        layer = take(stacked, self._beside_stack(index))
-        return jax.device_put(layer, jax.memory.Space.Device) if self.streamed else layer
+        return self._moved(take(stacked, self._beside_stack(index)), jax.memory.Space.Device)
+
+    def _moved(self, tree: Tree, space: Any) -> Tree:
+        with jax.named_scope(STATE_SCOPE):
+            return jax.device_put(tree, space) if self.streamed else tree

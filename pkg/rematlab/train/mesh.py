@@ -11,22 +11,35 @@ from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.units import count_of
 from rematlab.workload import Tree
 
-DATA = "data"
-LOGICAL_RULES = (("batch", DATA),)
+# Examples are split over the first two. Weights may be split over the last two.
+REPLICA, DATA, TENSOR = "replica", "data", "tensor"
+BATCH = (REPLICA, DATA)
+TENSOR_AXES = ("heads", "mlp", "vocab")
+LOGICAL_RULES = (("batch", BATCH), *((name, TENSOR) for name in TENSOR_AXES))
 Devices = int | Sequence[Any] | None
 
 
-def make_mesh(devices: Devices) -> Mesh:
-    """A one-axis mesh of these devices, of the first so many, or of all."""
-    if devices is None or isinstance(devices, int):
-        found = jax.devices()
-        if devices is not None and not 1 <= devices <= len(found):
-            raise Unsupported(
-                f"needs {count_of(devices, 'device')}, and JAX has {len(found)} "
-                f"({found[0].device_kind}). Ask for 1 to {len(found)}"
-            )
-        devices = found[:devices]
-    return Mesh(np.array(devices), (DATA,))
+def device_list(devices: Devices) -> list[Any]:
+    """These devices, the first so many, or all."""
+    if not isinstance(devices, int | None):
+        return list(devices)
+    found = jax.devices()
+    if devices is not None and not 1 <= devices <= len(found):
+        raise Unsupported(
+            f"needs {count_of(devices, 'device')}, and JAX has {len(found)} "
+            f"({found[0].device_kind}). Ask for 1 to {len(found)}"
+        )
+    return found[:devices]
+
+
+def make_mesh(devices: Devices, tensor_parallel: int = 1, per_replica: int | None = None) -> Mesh:
+    """Neighbouring devices share a tensor, and then a copy of the weights."""
+    found = device_list(devices)
+    for key, size in (("tensor_parallel", tensor_parallel), ("devices_per_host", per_replica or 1)):
+        if size < 1 or len(found) % size:
+            raise Unsupported(f"{key}: {size} does not divide {len(found)} devices. Use a divisor")
+    shape = (-1, (per_replica or len(found)) // tensor_parallel, tensor_parallel)
+    return Mesh(np.array(found).reshape(shape), (REPLICA, DATA, TENSOR))
 
 
 def batch_size(batch: Tree, devices: int) -> int:
@@ -50,4 +63,4 @@ def shard_batch(batch: Tree, devices: Devices = None) -> Tree:
     """Put an equal share of the examples (axis 0 of every leaf) on each device."""
     mesh = make_mesh(devices)
     batch_size(batch, mesh.size)
-    return jax.device_put(batch, NamedSharding(mesh, jax.P(DATA)))
+    return jax.device_put(batch, NamedSharding(mesh, jax.P(BATCH)))

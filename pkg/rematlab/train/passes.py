@@ -4,6 +4,7 @@ The sum is differentiated, and gradients are divided by the total weight afterwa
 under padding and microbatches, and keeps float16 gradients from underflowing.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,10 +17,13 @@ from rematlab.remat.layer import Layer
 from rematlab.remat.schedule import Backward, Side
 from rematlab.remat.stack import make_schedule, run_stack
 from rematlab.remat.store import Store
-from rematlab.remat.trees import add, zero_gradient
+from rematlab.remat.trees import add, floats, zero_gradient
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
+from rematlab.train.fsdp import Gathering, Shards
 from rematlab.workload import Block, Context, Tree, Workload
+
+BACKWARD_SCOPE = "backward"
 
 
 def embed_block(workload: Workload) -> Block:
@@ -73,44 +77,60 @@ def backpropagate(
     ctx: Context,
     *,
     microbatched: bool = False,
+    shards: Sequence[Shards] = (),
     prepare: Callable[[Any, jax.Array], Store] = lambda store, _: store,
 ) -> tuple[jax.Array, Tree, list[Any]]:
     """Both passes, handing each layer's gradient to its stack's store as soon as it exists.
 
     Args:
         microbatched: Whether `batch` and `ctx` have a leading axis to loop over inside each layer.
+        shards: Under FSDP, how `outer` and each stack are stored.
         prepare: Readies a store for its backward pass, given the loss sum and weight.
 
     Returns:
         The loss sum and weight, the gradient of `outer`, and the stores.
     """
+    options = {"microbatched": microbatched, "gathered": bool(shards)}
+
+    def on_outer(block: Block, cast: bool = False) -> Layer:
+        if shards:
+            # An embedding's gradient is a long sum, which needs the table's own precision.
+            own = shards[0] if cast else dataclasses.replace(shards[0], matrix_dtype=None)
+            block = own.around(block)
+        return Layer(block, **options)
+
+    def whole(store: Store, index: int) -> Store:
+        return Gathering(store, shards[index + 1]) if shards else store
+
     contexts = stack_contexts(workload, ctx)
-    embed = Layer(embed_block(workload), microbatched)
+    embed = on_outer(embed_block(workload))
     (x, shared), embed_kept = embed.record(outer, None, batch, ctx)
     passed = []
-    for stack, store, first in zip(workload.stacks, stores, contexts, strict=False):
-        enter, enter_kept = stack.enter and Layer(stack.enter, microbatched), None
+    for index, (stack, first) in enumerate(zip(workload.stacks, contexts, strict=False)):
+        enter, enter_kept = stack.enter and on_outer(stack.enter), None
         if enter:
             (x, shared), enter_kept = enter.record(outer, (x, shared), batch, first)
-        schedule = make_schedule(stack, plan, microbatched=microbatched)
-        x, tape = schedule.forward(store, x, Side(shared, first))
-        passed.append((schedule, store, tape, Side(shared, first), enter, enter_kept))
+        schedule, side = make_schedule(stack, plan, **options), Side(shared, first)
+        x, tape = schedule.forward(whole(stores[index], index), x, side)
+        passed.append((index, schedule, tape, side, enter, enter_kept))
 
-    head = Layer(head_block(workload, plan.loss_chunks), microbatched)
+    head = on_outer(head_block(workload, plan.loss_chunks), cast=True)
     seed = jnp.broadcast_to(jnp.array([1, 0], jnp.float32), (*ctx.step.shape, 2))
     d_outer, (totals, dx, _) = head.through(outer, x, batch, contexts[-1], seed)
     totals = totals.reshape(-1, 2).sum(0)
 
     d_shared = zero_gradient(shared)
     written: list[Store] = []
-    for schedule, store, tape, side, enter, enter_kept in reversed(passed):
-        state = schedule.backward(Backward(prepare(store, totals), dx, d_shared), tape, side)
-        dx, d_shared = state.dx, state.d_shared
-        written.insert(0, state.store)
-        if enter:
-            more, ((dx, d_shared), _) = enter.pull(
-                outer, enter_kept, batch, side.ctx, (dx, d_shared)
-            )
-            d_outer = add(d_outer, more)
-    more, _ = embed.pull(outer, embed_kept, batch, ctx, (dx, d_shared))
-    return totals, add(d_outer, more), written
+    with jax.named_scope(BACKWARD_SCOPE):
+        for index, schedule, tape, side, enter, enter_kept in reversed(passed):
+            start = Backward(whole(prepare(stores[index], totals), index), dx, d_shared)
+            store, dx, d_shared = schedule.backward(start, tape, side)
+            written.insert(0, store.inner if isinstance(store, Gathering) else store)
+            if enter:
+                more, ((dx, d_shared), _) = enter.pull(
+                    outer, enter_kept, batch, side.ctx, (dx, d_shared)
+                )
+                d_outer = add(d_outer, more)
+        more, _ = embed.pull(outer, embed_kept, batch, ctx, (dx, d_shared))
+        d_outer = jax.tree.map(lambda d, p: d.astype(p.dtype), add(d_outer, more), floats(outer))
+    return totals, d_outer, written

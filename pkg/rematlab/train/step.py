@@ -1,41 +1,61 @@
 """The jitted, sharded train step."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from rematlab.remat.stack import as_plan
+from rematlab.remat.trees import floats
 from rematlab.spec.cell import SHARDINGS
 from rematlab.spec.errors import InputError, Unsupported, unknown
 from rematlab.spec.plan import Plan
-from rematlab.train.mesh import DATA, LOGICAL_RULES, Devices, batch_size, make_mesh, shard_batch
+from rematlab.train import fsdp
+from rematlab.train.mesh import BATCH, LOGICAL_RULES, Devices, batch_size, device_list, make_mesh
 from rematlab.train.optimizer import all_layers, couples_layers, per_layer
 from rematlab.train.state import TrainState
 from rematlab.train.update import Update, microbatch_count
 from rematlab.workload import Tree, Workload
 
 
+def _mesh(devices: Devices, sharding: str, tensor_parallel: int, per_host: int | None) -> Mesh:
+    if sharding not in SHARDINGS:
+        raise unknown("sharding", sharding, SHARDINGS)
+    if tensor_parallel > 1 and sharding != "fsdp_tp":
+        raise InputError(f"tensor_parallel: {tensor_parallel} needs the sharding fsdp_tp. Use that")
+    found = device_list(devices)
+    per_host = per_host or sum(d.process_index == found[0].process_index for d in found)
+    return make_mesh(
+        found, tensor_parallel, min(per_host, len(found)) if sharding == "hsdp" else None
+    )
+
+
 class Step:
-    """`state, metrics = step(state, batch)`. The old state is donated: do not use it again."""
+    """`state, metrics = step(state, batch)`. The old state is donated: do not use it again.
+
+    Attributes:
+        state_shapes: The state's shapes, each with its sharding.
+        batch_sharding: Where a batch's leaves go.
+    """
 
     def __init__(
         self,
         workload: Workload,
         optimizer: optax.GradientTransformation,
         plan: Plan,
-        devices: Devices,
+        mesh: Mesh,
         sharding: str,
     ) -> None:
-        if sharding not in SHARDINGS:
-            raise unknown("sharding", sharding, SHARDINGS)
         self._workload, self._optimizer, self._plan = workload, optimizer, plan
-        self._mesh, self._sharding = make_mesh(devices), sharding
+        self._mesh, self._sharding = mesh, sharding
+        self._batch_shards = math.prod(mesh.shape[axis] for axis in BATCH)
         params = jax.eval_shape(lambda: self._checked(workload.init(jax.random.key(0))))
-        coupled = couples_layers(optimizer, params)
+        coupled = couples_layers(optimizer, floats(params))
         if coupled and plan.updates_in_backward:
             raise Unsupported(
                 "fused_update and streamed update a layer before the other gradients exist, and "
@@ -44,39 +64,42 @@ class Step:
             )
         layout = all_layers if coupled else per_layer
         self._tx = layout(optimizer, [stack.layers for stack in workload.stacks])
-        self._shapes = jax.eval_shape(self._create, 0, params)
-        self._placement = self._place(self._shapes)
-        self._batch_placement = NamedSharding(self._mesh, jax.P(DATA))
+        shapes = jax.eval_shape(self._create, 0, params)
+        specs = jax.tree.map(lambda _: jax.P(), shapes)
+        self._shards = []
+        if sharding not in ("dp", "shard_map") and mesh.size > 1:
+            split = fsdp.param_specs(workload, params, mesh)
+            opt_state = fsdp.optimizer_specs(shapes.opt_state, params, split, mesh)
+            specs = specs.replace(params=split, opt_state=opt_state)
+            self._shards = fsdp.shards_of(workload, params, split, mesh)
+        self._on_device = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        self._placement = self._streamed(self._on_device) if plan.streamed else self._on_device
+        self.state_shapes = jax.tree.map(_placed, shapes, self._placement)
+        self.batch_sharding = NamedSharding(mesh, jax.P(BATCH))
         self._jitted = jax.jit(
             self._train_step,
-            in_shardings=(self._placement, self._batch_placement),
-            out_shardings=(self._placement, NamedSharding(self._mesh, jax.P())),
+            in_shardings=(self._placement, self.batch_sharding),
+            out_shardings=(self._placement, NamedSharding(mesh, jax.P())),
             donate_argnums=0,
         )
 
     def init(self, seed: int = 0, params: Tree = None) -> TrainState:
         """A state on the devices. `seed` draws the dropout, and the parameters unless given."""
-        on_device = NamedSharding(self._mesh, jax.P())
-        state = jax.jit(self._create, out_shardings=on_device)(jnp.uint32(seed), params)
+        state = jax.jit(self._create, out_shardings=self._on_device)(np.uint32(seed), params)
         return jax.device_put(state, self._placement).replace(tx=self._tx)
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, dict[str, jax.Array]]:
         """One update. The metrics are the batch's mean `loss` and its total `weight`."""
-        batch = shard_batch(batch, list(self._mesh.devices))
+        batch_size(batch, self._batch_shards)
+        batch = jax.device_put(batch, self.batch_sharding)
         new, metrics = self._jitted(state.replace(model=None, tx=None), batch)
         return new.replace(model=state.model, tx=state.tx), metrics
 
     def trace(self, batch: Tree) -> Any:
         """The step for a batch of this shape, allocating nothing: see `jax.stages.Traced`."""
-        batch_size(batch, self._mesh.size)
-
-        def placed(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-        return self._jitted.trace(
-            jax.tree.map(placed, self._shapes, self._placement),
-            jax.tree.map(lambda x: placed(x, self._batch_placement), batch),
-        )
+        batch_size(batch, self._batch_shards)
+        shapes = jax.tree.map(lambda x: _placed(x, self.batch_sharding), batch)
+        return self._jitted.trace(self.state_shapes, shapes)
 
     def _checked(self, params: Tree) -> Tree:
         stacks = self._workload.stacks
@@ -95,28 +118,35 @@ class Step:
     def _create(self, seed: Any, params: Tree) -> TrainState:
         if params is None:
             params = self._workload.init(jax.random.key(seed))
-        return TrainState.create(None, self._checked(params), self._tx, seed=seed).replace(tx=None)
+        params = self._checked(params)
+        state = TrainState.create(None, floats(params), self._tx, seed=seed)
+        return state.replace(params=params, tx=None)
 
-    def _place(self, shapes: TrainState) -> TrainState:
-        replicated = NamedSharding(self._mesh, jax.P())
-        placement = jax.tree.map(lambda _: replicated, shapes)
-        if self._plan.streamed:
-            if all(m.kind != "pinned_host" for m in self._mesh.devices[0].addressable_memories()):
-                raise Unsupported("streamed: this backend has no pinned host memory")
-            host = replicated.with_memory_kind("pinned_host")
-            for part in (placement.params, placement.opt_state):
-                part["stacks"] = jax.tree.map(lambda _: host, part["stacks"])
-        return placement
+    def _streamed(self, placement: TrainState) -> TrainState:
+        # A device that is not present lists no memories at all.
+        kinds = [memory.kind for memory in self._mesh.devices.flat[0].addressable_memories()]
+        if kinds and "pinned_host" not in kinds:
+            raise Unsupported("streamed: this backend has no pinned host memory")
+
+        def hosted(part: Tree) -> Tree:
+            stacks = jax.tree.map(lambda s: s.with_memory_kind("pinned_host"), part["stacks"])
+            return part | {"stacks": stacks}
+
+        return placement.replace(
+            params=hosted(placement.params), opt_state=hosted(placement.opt_state)
+        )
 
     def _train_step(self, state: TrainState, batch: Tree) -> Any:
-        size = batch_size(batch, self._mesh.size)
-        microbatches = microbatch_count(self._plan, size // self._mesh.size)
-        axis = DATA if self._sharding == "shard_map" else None
-        update = Update(self._workload, self._optimizer, self._plan, microbatches, axis)
+        size = batch_size(batch, self._batch_shards)
+        microbatches = microbatch_count(self._plan, size // self._batch_shards)
+        axis = BATCH if self._sharding == "shard_map" else None
+        update = Update(
+            self._workload, self._optimizer, self._plan, microbatches, axis, self._shards
+        )
         inputs = state.replace(tx=self._tx), batch, jnp.arange(size, dtype=jnp.int32)
         if axis:
             # Unchecked, nothing is summed across devices but what Update sums itself.
-            specs = jax.P(), jax.P(DATA), jax.P(DATA)
+            specs = jax.P(), jax.P(BATCH), jax.P(BATCH)
             mapped = jax.shard_map(
                 update, mesh=self._mesh, in_specs=specs, out_specs=jax.P(), check_vma=False
             )
@@ -130,6 +160,10 @@ class Step:
         return state.replace(tx=None), metrics
 
 
+def _placed(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
 def make_step(
     workload: Workload,
     optimizer: optax.GradientTransformation,
@@ -137,6 +171,8 @@ def make_step(
     *,
     devices: Devices = None,
     sharding: str = "dp",
+    tensor_parallel: int = 1,
+    devices_per_host: int | None = None,
 ) -> Step:
     """A train step for a workload under a plan.
 
@@ -145,7 +181,9 @@ def make_step(
         optimizer: Any Optax optimizer. It sees each layer's parameters as leaves of their own.
         plan: A Plan, or the name of a built-in policy.
         devices: A list of devices, or how many to use. By default, all.
-        sharding: `dp` or `shard_map`.
+        sharding: `dp`, `shard_map`, `fsdp`, `fsdp_tp` or `hsdp`, as in a config.
+        tensor_parallel: For `fsdp_tp`, how many devices share each matmul.
+        devices_per_host: For `hsdp`, how many share a copy of the weights. By default, a process's.
 
     Raises:
         Unsupported: If the plan cannot work with this model or optimizer. What depends on the
@@ -158,4 +196,5 @@ def make_step(
     >>> float(metrics["weight"])
     16.0
     """
-    return Step(workload, optimizer, as_plan(plan), devices, sharding)
+    mesh = _mesh(devices, sharding, tensor_parallel, devices_per_host)
+    return Step(workload, optimizer, as_plan(plan), mesh, sharding)

@@ -1,5 +1,6 @@
 """One train step as a pure function: gradients, their mean over devices, and the update."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,11 @@ import optax
 from jax import lax
 
 from rematlab.remat.store import Gradients
-from rematlab.remat.trees import add, zero_gradient
+from rematlab.remat.trees import add, floats, with_floats, zero_gradient
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
-from rematlab.train.fused import Updates
+from rematlab.train.fsdp import Shards
+from rematlab.train.fused import STATE_SCOPE, Updates
 from rematlab.train.passes import backpropagate, loss_and_weight
 from rematlab.train.state import TrainState
 from rematlab.workload import Context, Tree, Workload
@@ -52,13 +54,15 @@ class Update:
     Attributes:
         optimizer: The user's own, for one layer or for `outer`. The state has it for all.
         axis: The `shard_map` axis to sum over, or None where the compiler places the sums.
+        shards: Under FSDP, how `outer` and each stack are stored.
     """
 
     workload: Workload
     optimizer: optax.GradientTransformation
     plan: Plan
     microbatches: int
-    axis: str | None
+    axis: tuple[str, ...] | None
+    shards: Sequence[Shards]
 
     def __call__(self, state: TrainState, batch: Tree, examples: jax.Array) -> Any:
         inputs = batch, first_context(state.step, state.seed, examples)
@@ -70,26 +74,37 @@ class Update:
             gradient = self._accumulated if self.microbatches > 1 else self._plain
             totals, sums = gradient(state.params, *inputs)
             totals = self._sum(totals)
-            state = state.apply_gradients(self._mean(sums, totals))
+            params, opt_state = self._apply(state.tx, state.params, state.opt_state, sums, totals)
+            state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
         return state, {"loss": self._divide(totals[0], totals), "weight": totals[1]}
 
     def _plain(self, params: Tree, batch: Tree, ctx: Context) -> tuple[jax.Array, Tree]:
-        def loss_sum(params: Tree) -> tuple[jax.Array, jax.Array]:
-            totals = loss_and_weight(self.workload, self.plan, params, batch, ctx)
+        # JAX's own backward pass would keep every layer's gathered weights.
+        if self.shards:
+            totals, d_outer, stacks = self._added(params, zero_gradient(params), batch, ctx)
+            return totals, {"outer": d_outer, "stacks": stacks}
+
+        def loss_sum(trained: Tree) -> tuple[jax.Array, jax.Array]:
+            whole = with_floats(params, trained)
+            totals = loss_and_weight(self.workload, self.plan, whole, batch, ctx)
             return totals[0], totals
 
-        sums, totals = jax.grad(loss_sum, has_aux=True)(params)
+        sums, totals = jax.grad(loss_sum, has_aux=True)(floats(params))
         return totals, sums
+
+    def _added(self, params: Tree, sums: Tree, batch: Tree, ctx: Context) -> Any:
+        """The totals, the gradient of `outer`, and those of the stacks added to `sums`."""
+        stores = list(map(Gradients, params["stacks"], sums["stacks"]))
+        totals, d_outer, stores = backpropagate(
+            self.workload, self.plan, params["outer"], stores, batch, ctx, shards=self.shards
+        )
+        return totals, d_outer, tuple(store.total for store in stores)
 
     def _accumulated(self, params: Tree, batch: Tree, ctx: Context) -> tuple[jax.Array, Tree]:
         # Adding layer by layer needs one copy of the gradient; adding jax.grad's result needs two.
         def body(so_far: Any, one: Any) -> Any:
             totals, sums = so_far
-            stores = list(map(Gradients, params["stacks"], sums["stacks"]))
-            more, d_outer, stores = backpropagate(
-                self.workload, self.plan, params["outer"], stores, *one
-            )
-            stacks = tuple(store.total for store in stores)
+            more, d_outer, stacks = self._added(params, sums, *one)
             return (totals + more, {"outer": add(sums["outer"], d_outer), "stacks": stacks}), None
 
         return lax.scan(body, (jnp.zeros(2, jnp.float32), zero_gradient(params)), (batch, ctx))[0]
@@ -107,6 +122,7 @@ class Update:
             batch,
             ctx,
             microbatched=self.microbatches > 1,
+            shards=self.shards,
             prepare=lambda store, totals: store.begin(self._sum(totals)),
         )
         totals = self._sum(totals)
@@ -118,8 +134,12 @@ class Update:
         return state.replace(step=state.step + 1, params=params, opt_state=opt_state), totals
 
     def _update_part(self, params: Tree, opt_state: Tree, sums: Tree, totals: jax.Array) -> Any:
-        updates, opt_state = self.optimizer.update(self._mean(sums, totals), opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
+        return self._apply(self.optimizer, params, opt_state, sums, totals)
+
+    def _apply(self, tx: Any, params: Tree, opt_state: Tree, sums: Tree, totals: jax.Array) -> Any:
+        with jax.named_scope(STATE_SCOPE):
+            updates, opt_state = tx.update(self._mean(sums, totals), opt_state, floats(params))
+            return with_floats(params, optax.apply_updates(floats(params), updates)), opt_state
 
     def _sum(self, tree: Tree) -> Tree:
         return tree if self.axis is None else lax.psum(tree, self.axis)

@@ -1,0 +1,113 @@
+"""Devices that are not here, which the real compiler can still compile for."""
+
+import functools
+import os
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from jax.experimental import topologies
+
+from rematlab.measure import host
+from rematlab.spec.errors import InputError, Unsupported
+from rematlab.spec.target import Target, resolve_target
+
+_COMPILERS = {"gpu": ("cuda", "jax-cuda13-plugin", "jax-cuda12-plugin"), "tpu": ("tpu", "libtpu")}
+# XLA's codes for these element types.
+_F16, _F32, _BF16 = 10, 11, 16
+
+
+class _Gpu(NamedTuple):
+    capability: int
+    cores: int
+    fpus_per_core: int
+    clock_ghz: float
+    matrix_clock_ghz: float
+    matrix_ops_per_clock: int
+    l2_bytes: int
+    shared_bytes_per_core: int
+
+
+# The figures of XLA's own descriptions of these cards.
+_AMPERE = _Gpu(8, 108, 64, 1.41, 1.41, 256, 41943040, 167936)
+_HOPPER = _Gpu(9, 132, 128, 1.98, 1.8295201, 512, 52428800, 233472)
+_BLACKWELL = _Gpu(10, 148, 128, 1.965, 1.8353101, 1024, 132644864, 233472)
+_GPUS = {"a100": _AMPERE, "h100": _HOPPER, "h200": _HOPPER, "b200": _BLACKWELL}
+
+
+def _text_proto(fields: Any) -> str:
+    pairs = fields.items() if isinstance(fields, dict) else fields
+    return " ".join(
+        f"{key} {{ {_text_proto(value)} }}" if isinstance(value, dict | list) else f"{key}: {value}"
+        for key, value in pairs
+    )
+
+
+def _gpu_description(target: Target) -> str:
+    gpu = _GPUS[target.base[:4]]
+
+    def rates(clock_ghz: float, units: int, ops_16_bit: int) -> list[Any]:
+        common = {"clock_rate_ghz": clock_ghz, "units_per_core": units}
+        ops = {_F16: ops_16_bit, _BF16: ops_16_bit, _F32: ops_16_bit // 2}
+        return [
+            ("rate_infos", {"key": k, "value": common | {"ops_per_clock": n}})
+            for k, n in ops.items()
+        ]
+
+    features = "ACCELERATED_FEATURES" if gpu.capability >= 9 else "NONE"
+    info = {
+        **{"threads_per_block_limit": 1024, "threads_per_warp": 32, "threads_per_core_limit": 2048},
+        **{"block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 65535, "block_dim_limit_z": 65535},
+        **{"registers_per_core_limit": 65536, "registers_per_block_limit": 65536},
+        "shared_memory_per_block": 49152,
+        "shared_memory_per_block_optin": gpu.shared_bytes_per_core - 1024,
+        "shared_memory_per_core": gpu.shared_bytes_per_core,
+        "core_count": gpu.cores,
+        "fpus_per_core": gpu.fpus_per_core,
+        "clock_rate_ghz": gpu.clock_ghz,
+        "l2_cache_size": gpu.l2_bytes,
+        "memory_bandwidth": target.memory_bandwidth,
+        "device_memory_size": target.memory,
+        "cuda_compute_capability": {"major": gpu.capability, "feature_extension": features},
+        "scalar_unit_description": rates(gpu.clock_ghz, gpu.fpus_per_core, 2),
+        "matrix_unit_description": rates(gpu.matrix_clock_ghz, 4, gpu.matrix_ops_per_clock),
+        **{"driver_version": '"13.0.0"', "runtime_version": '"13.0.0"', "dnn_version": '"9.10.0"'},
+    }
+    names = {"platform_name": '"CUDA"', "device_description_str": f'"{target.device_kind}"'}
+    return _text_proto({"gpu_device_info": info} | names)
+
+
+def require_compiler(target: Target) -> None:
+    """Raise Unsupported, with the install command, if the target's compiler is missing."""
+    extra, *packages = _COMPILERS[target.platform]
+    if not any(next(iter(metadata.distributions(name=name)), None) for name in packages):
+        raise Unsupported(
+            f"target: {target.name} needs its compiler. Run `pip install 'rematlab[{extra}]'`, or "
+            f"in a checkout `.venv/bin/pip install -c constraints.txt -e '.[{extra}]'`"
+        )
+
+
+@functools.cache
+def devices_of(target: Target, count: int, per_host: int | None = None) -> tuple[Any, ...]:
+    """So many of a target's devices, in the order of their hosts."""
+    topology = target.topology(count, per_host)
+    require_compiler(target)
+    for name, value in host.jax_defaults().items():
+        if "TPU" in name:
+            os.environ.setdefault(name, value)
+    options: dict[str, Any] = {"target_config": "", "topology": topology}
+    if target.platform == "gpu":
+        options["target_config"] = _gpu_description(target)
+        return tuple(topologies.get_topology_desc(target.base, "cuda", **options).devices)
+    # These chips have two cores, which JAX runs as one device.
+    options = {"chip_config_name": "megacore"} if target.base in ("tpu-v4", "tpu-v5p") else {}
+    if count == 1:
+        options["chips_per_host_bounds"] = [1, 1, 1]
+    return tuple(topologies.get_topology_desc(topology, "tpu", **options).devices)
+
+
+def target_devices(target: str | dict[str, Any], count: int = 1) -> list[Any]:
+    """Devices for a mesh that can be compiled for, but not run on. `target` is as in a config."""
+    resolved = resolve_target(target)
+    if resolved is None:
+        raise InputError("target: local devices are present. Use jax.devices()")
+    return list(devices_of(resolved, count))

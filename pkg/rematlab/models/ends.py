@@ -1,0 +1,91 @@
+"""What comes before and after a transformer's blocks, for tokens and for images."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from rematlab.models.reference import ACTIVATIONS, dense, norm
+from rematlab.spec.model import ModelSpec
+from rematlab.workload import Tree
+
+TABLE_STD = 0.02
+
+
+class Ends(nn.Module):
+    """The embedding and the logits."""
+
+    spec: ModelSpec
+    dtype: Any
+    param_dtype: Any
+
+    def _table(self, name: str, rows: Any, axis: str | None = None) -> jax.Array:
+        init = nn.with_logical_partitioning(nn.initializers.normal(TABLE_STD), (axis, "embed"))
+        return self.param(name, init, (rows, self.spec.width), self.param_dtype)
+
+    def setup(self) -> None:
+        spec, types = self.spec, {"dtype": self.dtype, "param_dtype": self.param_dtype}
+        # A post-norm stack ends in a norm, so its one extra norm comes before it.
+        self.norm = norm(spec, **types)
+        if spec.positions == "learned":
+            self.positions = self._table("positions", spec.max_positions)
+        if spec.token_types:
+            self.token_types = self._table("token_types", spec.token_types)
+        if spec.task == "classification":
+            assert spec.classes
+            self.patches = dense(spec.width, ("pixels", "embed"), **types)
+            self.class_token = self._table("class_token", 1)
+            self.classifier = dense(spec.classes, ("embed", "classes"), **types)
+            return
+        self.tokens = self._table("tokens", spec.vocab, "vocab")
+        self.unembedding = (
+            self.tokens if spec.tied else self._table("unembedding", spec.vocab, "vocab")
+        )
+        if spec.task == "masked_lm":
+            self.transform = dense(spec.width, ("embed", "transform"), **types)
+            self.transform_norm = norm(spec, **types)
+            zeros = nn.with_logical_partitioning(nn.initializers.zeros, ("vocab",))
+            self.logit_bias = self.param("logit_bias", zeros, (spec.vocab,), self.param_dtype)
+
+    def _patches(self, images_bhwc: jax.Array) -> jax.Array:
+        size, (batch, side, _, channels) = self.spec.patch_size or 1, images_bhwc.shape
+        count = side // size
+        grid = images_bhwc.reshape(batch, count, size, count, size, channels).swapaxes(2, 3)
+        x_bsd = self.patches(grid.reshape(batch, count * count, -1))
+        first = jnp.broadcast_to(self.class_token[None], (batch, 1, self.spec.width))
+        return jnp.concatenate([first.astype(x_bsd.dtype), x_bsd], 1)
+
+    def embed(self, batch: Tree, first: int | jax.Array = 0) -> jax.Array:
+        """The first block's input, for positions from `first` on."""
+        spec = self.spec
+        if spec.task == "classification":
+            x_bsd = self._patches(batch["images"]).astype(self.param_dtype)
+        else:
+            x_bsd = jnp.take(self.tokens, batch["tokens"], axis=0, mode="clip")
+        if spec.positions == "learned":
+            x_bsd += jax.lax.dynamic_slice_in_dim(self.positions, first, x_bsd.shape[1])[None]
+        if spec.token_types:
+            types_bs = batch.get("token_types", jnp.zeros(x_bsd.shape[:2], jnp.int32))
+            x_bsd += jnp.take(self.token_types, types_bs, axis=0, mode="clip")
+        return (self.norm(x_bsd) if spec.post_norm else x_bsd).astype(self.dtype)
+
+    def logits(self, x_bsd: jax.Array) -> jax.Array:
+        """`[batch, positions, vocab]`, or `[batch, classes]`."""
+        spec = self.spec
+        x = x_bsd[:, 0] if spec.task == "classification" else x_bsd
+        x = x if spec.post_norm else self.norm(x)
+        if spec.task == "classification":
+            return self.classifier(x)
+        if spec.task == "masked_lm":
+            x = self.transform_norm(ACTIVATIONS[spec.activation](self.transform(x)))
+        logits_bsv = jnp.einsum("bsd,vd->bsv", x, self.unembedding.astype(self.dtype))
+        if spec.task == "masked_lm":
+            logits_bsv += self.logit_bias.astype(self.dtype)[None, None]
+        return nn.with_logical_constraint(logits_bsv, ("batch", "length", "vocab"))
+
+    def __call__(self, _: jax.Array) -> jax.Array:
+        """Touches every parameter, which creates it."""
+        side = self.spec.patch_size or 1
+        images = jnp.zeros((1, side, side, self.spec.channels))
+        return self.logits(self.embed({"images": images, "tokens": jnp.zeros((1, 1), jnp.int32)}))

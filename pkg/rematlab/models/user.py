@@ -1,0 +1,80 @@
+"""Loads a workload from the user's own file."""
+
+import functools
+import importlib.util
+import inspect
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from rematlab.spec.cell import Cell
+from rematlab.spec.errors import InputError, located, unknown
+from rematlab.spec.model import UserModel
+from rematlab.workload import Workload
+
+# The settings that a workload's function gets if it has an argument of that name.
+OFFERED = ("seq_len", "dtype", "param_dtype", "kernels")
+
+
+@functools.cache
+def _module(path: str, digest: str) -> Any:
+    # As when the file is run as a script, it may import what lies beside it.
+    sys.path.insert(0, str(Path(path).parent))
+    spec = importlib.util.spec_from_file_location(f"rematlab_user_{digest}", path)
+    assert spec
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Cached bytecode goes by whole seconds and size, and can miss a quick edit.
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _attribute(model: UserModel) -> Any:
+    names = vars(_module(model.path, model.digest))
+    if model.attribute not in names:
+        with located(model.path):
+            raise unknown("name", model.attribute, (n for n in names if not n.startswith("_")))
+    return names[model.attribute]
+
+
+def ignored_settings(cell: Cell) -> list[str]:
+    """The cell's settings that its model does not take."""
+    if not isinstance(cell.model, UserModel):
+        return []
+    made = _attribute(cell.model)
+    taken = inspect.signature(made).parameters if callable(made) else {}
+    return [name for name in OFFERED if name not in taken]
+
+
+def user_workload(cell: Cell) -> Workload:
+    """The named Workload, or what the named function returns."""
+    model = cell.model
+    assert isinstance(model, UserModel)
+    made, place = _attribute(model), f"{model.path}:{model.attribute}"
+    if both := set(OFFERED) & set(model.arguments):
+        raise InputError(f"{place}: {min(both)} is a setting of the grid. Give it there")
+    if callable(made):
+        settings = {name: getattr(cell, name) for name in OFFERED}
+        arguments = {k: v for k, v in settings.items() if k not in ignored_settings(cell)}
+        try:
+            inspect.signature(made).bind(**arguments, **model.arguments)
+        except TypeError as error:
+            raise InputError(f"{place}: {error}. Change the function or the config") from None
+        made = made(**arguments, **model.arguments)
+    elif model.arguments:
+        raise InputError(f"{place}: takes no {min(model.arguments)}. Make it a function")
+    if not isinstance(made, Workload):
+        raise InputError(f"{place}: gives a {type(made).__name__}. Give a rematlab.Workload")
+    if made.sample_batch is None:
+        raise InputError(f"{place}: has no sample_batch. Add one, to measure the model on")
+    return made
+
+
+def user_traceback(error: BaseException, cell: Cell) -> str | None:
+    """The traceback from the user's first frame on, if the error passed through their file."""
+    if not isinstance(cell.model, UserModel):
+        return None
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != cell.model.path:
+        frames = frames.tb_next
+    return frames and "".join(traceback.format_exception(type(error), error, frames, chain=False))

@@ -1,0 +1,103 @@
+"""Changes a function that we did not write, by editing its jaxpr."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from rematlab.workload import Block, Tree, map_parts
+
+DOT_NAME = re.compile(r"dot_\d+")
+Edit = Callable[[Any], list[Any]]
+"""From one equation to those that take its place."""
+
+
+def _with_ends(jaxpr: Any, invars: Sequence[Any], outvars: Sequence[Any]) -> Any:
+    names = jaxpr.debug_info.with_unknown_names()
+    return jaxpr.replace(invars=list(invars), outvars=list(outvars), debug_info=names)
+
+
+def needed_inputs(closed: Any, var: Any) -> set[Any]:
+    """The inputs that one variable follows from."""
+    inputs = closed.jaxpr.invars
+    _, used = dce_jaxpr(_with_ends(closed.jaxpr, inputs, [var]), True)
+    return set(itertools.compress(inputs, used))
+
+
+def pruned(closed: Any, invars: Sequence[Any], outvars: Sequence[Any]) -> Any:
+    """The part of a jaxpr that gives `outvars`, which must follow from `invars` alone."""
+    whole = _with_ends(closed.jaxpr, closed.jaxpr.invars, outvars)
+    jaxpr, _ = dce_jaxpr(whole, True, instantiate=True)
+    return ClosedJaxpr(_with_ends(jaxpr, invars, outvars), closed.consts)
+
+
+def _edited(value: Any, edit: Edit) -> Any:
+    """A jaxpr, or an equation's parameter that may hold some, edited at any depth."""
+    if type(value) is tuple:
+        return tuple(_edited(item, edit) for item in value)
+    if isinstance(value, ClosedJaxpr) and value.jaxpr is not value:
+        return value.replace(jaxpr=_edited(value.jaxpr, edit))
+    if not isinstance(value, Jaxpr):
+        return value
+    equations = []
+    for equation in value.eqns:
+        # A custom derivative traces its function anew, so an edit inside would be lost.
+        if not equation.primitive.name.startswith("custom_"):
+            params = {key: _edited(param, edit) for key, param in equation.params.items()}
+            equation = equation.replace(params=params)
+        equations += edit(equation)
+    return value.replace(eqns=equations)
+
+
+def _call_edited(function: Callable[..., Tree], edit: Edit, *args: Tree) -> Tree:
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    outs = jaxpr_as_fun(_edited(closed, edit))(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outs)
+
+
+def with_numbered_dots(block: Block) -> Block:
+    """The block with its matmuls' outputs named dot_0, dot_1 and so on, as they run."""
+    counts: list[int] = []
+
+    def number_part(part: Block) -> Block:
+        place = len(counts)
+        counts.append(0)
+
+        def edit(equation: Any) -> list[Any]:
+            if equation.primitive.name != "dot_general":
+                return [equation]
+            name = f"dot_{sum(counts[: place + 1])}"
+            counts[place] += 1
+            naming = jax.make_jaxpr(lambda x: checkpoint_name(x, name))(equation.outvars[0].aval)
+            named = naming.eqns[0].replace(
+                outvars=equation.outvars, source_info=equation.source_info
+            )
+            return [equation.replace(outvars=naming.jaxpr.invars), named]
+
+        def numbered(*args: Tree) -> Tree:
+            counts[place] = 0
+            return _call_edited(part, edit, *args)
+
+        return numbered
+
+    return map_parts(block, number_part)
+
+
+def without_randomness(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """The function with every random draw at its median: dropout keeps all, and noise is zero."""
+
+    def edit(equation: Any) -> list[Any]:
+        if equation.primitive.name != "random_bits":
+            return [equation]
+        aval = equation.outvars[0].aval
+        middle = aval.dtype.type(jnp.iinfo(aval.dtype).max // 2)
+        *first, last = jax.make_jaxpr(lambda: jnp.full(aval.shape, middle) + 0)().eqns
+        return [*first, last.replace(outvars=equation.outvars)]
+
+    return lambda *args: _call_edited(function, edit, *args)

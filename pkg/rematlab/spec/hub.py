@@ -1,0 +1,61 @@
+"""Finds the files of a Hugging Face model: on disk, in the hub's cache, or by download."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from rematlab.spec.errors import InputError, located, quote
+from rematlab.spec.yaml_text import read_text
+
+# A classifier's config lists every label.
+MAX_JSON_BYTES = 16 * 2**20
+_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def is_hub_model(entry: Any) -> bool:
+    """Whether an entry has the form `hf:NAME`."""
+    return isinstance(entry, str) and entry.strip().lower().startswith("hf:")
+
+
+def local_source(reference: str, folder: Path) -> Path | None:
+    """The file or folder that `hf:...` names, if it names one."""
+    name = reference.strip()[3:].strip()
+    path = folder / Path(name).expanduser()
+    on_disk = name.lower().endswith(".json") or (path / "config.json").is_file()
+    return path if on_disk else None
+
+
+def model_file(reference: str, folder: Path, filename: str) -> Path:
+    """One file of a model. What is in the cache is used without asking the hub."""
+    if path := local_source(reference, folder):
+        if path.is_dir():
+            return path / filename
+        return path if filename == "config.json" else path.with_name(filename)
+    name = reference.strip()[3:].strip()
+    if not _REPOSITORY.fullmatch(name):
+        raise InputError(f"{quote(name)} is no model. Write hf:owner/name or hf:path/config.json")
+    import huggingface_hub as hub
+
+    try:
+        cached = hub.try_to_load_from_cache(name, filename)
+        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(name, filename))
+    except Exception as error:  # Its HTTP library, and so the errors, differ between releases.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+        raise InputError(
+            f"cannot get {filename} of {quote(name)}: {cause}. Check the name, run `hf auth login` "
+            "for a gated model, or give the path of a local copy"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The mapping in a JSON file."""
+    text = read_text(path, MAX_JSON_BYTES)
+    with located(path):
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"not valid JSON: {error}") from None
+        if not isinstance(data, dict):
+            raise InputError(f"expected a JSON object, not {quote(data)}")
+    return data
