@@ -1,12 +1,14 @@
 # The default grid. A list makes a setting an axis; docs/config.md has the details.
 
-# A built-in name, or an override such as {name: deep, base: vit_t, layers: 48}.
+# A built-in name, hf:openai-community/gpt2, my_model.py:workload, or an override such as
+# {name: deep, base: vit_t, layers: 48}.
 models: [vanilla, vit_t]
 
 # A built-in name, a plan file, or a plan such as {name: mine, save: [qkv, context]}.
 policies: [none, full, dots_with_no_batch_dims, mid_attention]
 
 devices: [1, 2]             # real GPUs or TPUs if there are any, otherwise virtual CPU devices
+devices_per_host: null      # null is what the target has, or all devices
 batch_size: null            # global; null is 8, or 64 for the model mlp
 per_device_batch_size: null # if set, it wins over batch_size
 seq_len: 128                # half the built-in default, so that this grid takes minutes on a laptop
@@ -14,8 +16,9 @@ dtype: float32              # of the computation: float32, bfloat16, float16
 param_dtype: float32        # of the parameters
 optimizer: sgd              # sgd, adamw, adafactor
 kernels: tuned              # tuned, or reference: stock Flax layers, the baseline
-sharding: dp                # dp (shardings on jit), or shard_map (explicit mean of gradients)
-target: local               # the hardware that the job runs on
+sharding: dp                # dp, shard_map, fsdp, fsdp_tp, hsdp
+tensor_parallel: 1          # for fsdp_tp: the devices that share each matmul
+target: local               # or compile for hardware that is not here: h100, tpu-v5e, ...
 xla_flags: ""               # added to your own XLA_FLAGS
 memory_limit: null          # per device, such as 40GiB; null is memory_fraction of the device
 memory_fraction: null       # also given to JAX's allocator; null is JAX's own 0.75

@@ -13,6 +13,7 @@ from rematlab.spec.config import Source, load_config
 
 ROOT = Path(__file__).parents[1]
 TINY = {"name": "tiny", "base": "vanilla", "layers": 3, "width": 16, "mlp": 32, "heads": 2}
+TINY_LLAMA = TINY | {"base": "llama3_8b", "heads": 4, "kv_heads": 2, "vocab": 40, "dropout": 0.1}
 
 
 def grid(**values):
@@ -92,6 +93,7 @@ def made_up_row(one, peak_mib, medians, **more):
         "optimizer_bytes": size // 5,
         "gradient_bytes": size // 10,
         "peak_bytes": size,
+        "budget_bytes": 2**30,
         "measured_peak_bytes": int(1.03 * size) if medians else None,
     }
     return row | (timed(medians) if medians else {}) | more

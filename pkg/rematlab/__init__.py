@@ -21,6 +21,7 @@ _MODULES = {
     "train.state": ("TrainState", "ema_update"),
     "train.step": ("make_step",),
     "results.store": ("read_summary",),
+    "report.fits": ("plot_fits", "plot_timeline"),
     "report.growth": ("plot_growth",),
     "report.figures": (
         "plot_memory_parts",

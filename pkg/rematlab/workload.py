@@ -29,7 +29,7 @@ class Context(NamedTuple):
     offset: Any = 0
 
     def key(self) -> jax.Array:
-        """A PRNG key for a framework's own dropout. Its masks change with how the batch is split."""
+        """A PRNG key for a framework's own dropout, whose masks change as the batch is split."""
         key = jax.random.key(self.seed)
         first = 0 if self.examples is None else self.examples[0]
         for word in (self.step, self.layer, first, self.offset):

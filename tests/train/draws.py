@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from rematlab import Plan, make_step, make_workload
-from tests.helpers import TINY, distance
+from tests.helpers import TINY, TINY_LLAMA, distance
 
 NAMES = ["qkv", "context", "attn_out", "mid_attention", "mlp_in", "mlp_out", "block_input"]
 CLASSES = ["everything", "dots", "dots_with_no_batch_dims", "all_but_scores"]
@@ -40,6 +40,17 @@ def draw(seed):
     if schedule != "binomial" and model["layers"] <= 2:
         plan["unroll"] = rng.random() < 0.5
     where = {"devices": rng.choice([1, 2, 4]), "sharding": rng.choice(["dp", "shard_map"])}
+    if seed % 5 > 2:
+        where = {"devices": 4, "sharding": ("fsdp", "fsdp_tp", "hsdp")[seed // 4 % 3]}
+        extra = {"fsdp_tp": {"tensor_parallel": 2}, "hsdp": {"devices_per_host": 2}}
+        where |= extra.get(where["sharding"], {})
+    if model["base"] != "mlp" and rng.random() < 0.5:
+        model = (
+            TINY_LLAMA | model | {"base": "llama3_8b", "heads": 4, "qk_norm": rng.random() < 0.5}
+        )
+        model["attention_dropout"] = model["dropout"]
+        model["mask"] = rng.choice(["causal", "given"])
+        model["window"] = rng.choice([None, 3]) if model["mask"] == "causal" else None
     return (
         model,
         Plan(**plan),

@@ -2,15 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import rematlab
-from rematlab.spec.catalog import MODELS, POLICIES
-from rematlab.spec.cell import DTYPES, KERNELS, OPTIMIZERS, SHARDINGS
+from rematlab.cli.flags import Json, Model, cell_from_flags, option, with_cell_flags
+from rematlab.spec.catalog import POLICIES
 from rematlab.spec.errors import InputError, Unsupported
-from rematlab.spec.target import TARGETS
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,10 +17,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _option(text: str | tuple[str, ...], metavar: str = "NAME") -> Any:
-    return typer.Option(help=text if isinstance(text, str) else ", ".join(text), metavar=metavar)
 
 
 def _print_version(asked: bool) -> None:
@@ -59,7 +54,7 @@ def run(
 def report(
     folder: Annotated[Path, typer.Argument(help="A results folder.")],
     where: Annotated[
-        str | None, _option("""Only some cells: "model == 'vit_t' and devices > 1".""", "EXPR")
+        str | None, option("""Only some cells: "model == 'vit_t' and devices > 1".""", "EXPR")
     ] = None,
     image_format: Annotated[
         str, typer.Option("--format", help="png, svg or pdf; PNG files are always written.")
@@ -72,34 +67,22 @@ def report(
 
 
 @app.command()
+@with_cell_flags
 def inspect(
-    context: typer.Context,
-    model: Annotated[str, typer.Argument(help=f"{', '.join(MODELS)}; or an override in braces.")],
+    model: Model,
     policy: Annotated[
-        str, _option(f"{', '.join(POLICIES)}; a plan file; or a plan in braces.")
+        str, option(f"{', '.join(POLICIES)}; a plan file; or a plan in braces.")
     ] = "full",
-    devices: Annotated[str | None, _option("Number of devices.", "N")] = None,
-    batch_size: Annotated[str | None, _option("Global batch.", "N")] = None,
-    per_device_batch_size: Annotated[str | None, _option("Wins over --batch-size.", "N")] = None,
-    seq_len: Annotated[str | None, _option("Tokens per example.", "N")] = None,
-    dtype: Annotated[str | None, _option(DTYPES)] = None,
-    param_dtype: Annotated[str | None, _option(DTYPES)] = None,
-    optimizer: Annotated[str | None, _option(OPTIMIZERS)] = None,
-    kernels: Annotated[str | None, _option(KERNELS)] = None,
-    sharding: Annotated[str | None, _option(SHARDINGS)] = None,
-    target: Annotated[str | None, _option(TARGETS)] = None,
-    xla_flags: Annotated[str | None, _option("Added to XLA_FLAGS.", "FLAGS")] = None,
-    memory_limit: Annotated[str | None, _option("Per device, such as 40GiB.", "SIZE")] = None,
-    memory_fraction: Annotated[str | None, _option("Share of the device to use.", "X")] = None,
     jaxpr: Annotated[
         bool, typer.Option("--jaxpr", help="Also print the jaxpr, with and without recomputation.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
+    **flags: str | None,
 ) -> None:
     """Show what a policy saves and recomputes, and where the memory goes. Only compiles."""
-    from rematlab.cli.inspect import cell_from_flags, inspect_cell
+    from rematlab.cli.inspect import inspect_cell
 
-    inspect_cell(cell_from_flags(model, policy, context.params), jaxpr, as_json)
+    inspect_cell(cell_from_flags(model, policy, flags), jaxpr, as_json)
 
 
 def main() -> None:

@@ -1,54 +1,48 @@
 """`rematlab inspect`: one cell, compiled but not run."""
 
 import json
-import os
 from typing import Any
 
+from rematlab.cli.flags import assumed
 from rematlab.cli.terminal import print_table
-from rematlab.measure.supervisor import cell_environment
+from rematlab.cli.with_jax import jax_for
 from rematlab.results.collect import settings_row
 from rematlab.spec.cell import Cell
-from rematlab.spec.config import DEFAULT_AXES, Source, load_config
-from rematlab.spec.errors import located
-from rematlab.spec.units import format_bytes
-from rematlab.spec.yaml_text import parse_yaml
+from rematlab.spec.units import format_bytes, format_seconds
 
 MAX_TENSORS = 25
 
 
-def cell_from_flags(model: str, policy: str, flags: dict[str, Any]) -> Cell:
-    """The one cell that a command line describes, validated as a config would be."""
-    values = {key: v for key, v in flags.items() if key in DEFAULT_AXES and v is not None}
-    for key, text in (("models", model), ("policies", policy)):
-        with located(key):
-            values[key] = parse_yaml(text) if text.lstrip().startswith("{") else text
-    return load_config([Source("command line", values)]).cells[0]
-
-
-def inspect_cell(cell: Cell, with_jaxpr: bool, as_json: bool) -> None:
-    """Print a cell's settings, memory, saved tensors and recomputed work."""
-    os.environ.update(cell_environment(cell))
-    # JAX reads those variables when it is imported.
-    import jax
-
+def _facts(cell: Cell, with_jaxpr: bool) -> dict[str, Any]:
     from rematlab.measure.compiling import analyse, without_recomputation
     from rematlab.measure.flops import live
     from rematlab.measure.program import Program
     from rematlab.measure.residuals import Parts
 
-    jax.config.update("jax_enable_compilation_cache", False)
-    row, saved, jaxpr = analyse(cell)
-    plain = Program(without_recomputation(cell))
-    kept = {(tensor["part"], tensor["name"], tensor["source"]) for tensor in saved}
-    recomputed = [
-        tensor
-        for tensor in Parts(plain).saved(plain.cell.plan)
-        if tensor["part"].startswith("stack")
-        and (tensor["part"], tensor["name"], tensor["source"]) not in kept
-    ]
-    facts = settings_row(cell) | row | {"saved": saved, "recomputed": recomputed}
+    program = Program(cell)
+    row, saved, _, jaxpr = analyse(program)
+    plain = without_recomputation(program)
+    facts = settings_row(cell) | row
+    if "saved_bytes" in row:
+        with plain.tracing():
+            every = Parts(plain).saved(plain.cell.plan)
+        kept = {(tensor["part"], tensor["name"], tensor["source"]) for tensor in saved}
+        facts["saved"] = saved
+        facts["recomputed"] = [
+            tensor
+            for tensor in every
+            if tensor["part"].startswith("stack")
+            and (tensor["part"], tensor["name"], tensor["source"]) not in kept
+        ]
     if with_jaxpr:
         facts |= {"jaxpr": str(jaxpr), "jaxpr_without_recomputation": str(live(plain.traced.jaxpr))}
+    return facts
+
+
+def inspect_cell(cell: Cell, with_jaxpr: bool, as_json: bool) -> None:
+    """Print a cell's settings, memory, saved tensors and recomputed work."""
+    with jax_for(cell):
+        facts = _facts(cell, with_jaxpr)
     if as_json:
         print(json.dumps(facts | {"plan": cell.plan.to_dict()}, indent=2))
     else:
@@ -68,11 +62,9 @@ def _print_tensors(title: str, tensors: list[dict[str, Any]]) -> None:
 
 
 def _print(cell: Cell, facts: dict[str, Any]) -> None:
-    def listed(values: dict[str, Any]) -> str:
-        return ", ".join(f"{key} {'unset' if v in (None, '') else v}" for key, v in values.items())
-
-    print(f"Model:    {listed(cell.model.model_dump(exclude_none=True))}")
-    print(f"Plan:     {facts['plan']}\nSettings: {listed(cell.settings())}")
+    print(f"{assumed(cell)}\nPlan:     {facts['plan']}")
+    if facts["ignored"]:
+        print(f"The model takes no {facts['ignored']}.")
     print(f"Compiled for {facts['device_kind']} with JAX {facts['jax_version']}.\n")
     parts = [
         ("parameters", "param_bytes", f"counted: {facts['params']:,} in the model"),
@@ -82,17 +74,25 @@ def _print(cell: Cell, facts: dict[str, Any]) -> None:
         ("temporaries", "temp_bytes", "compiler: holds the gradients and the saved tensors"),
         ("peak", "peak_bytes", "compiler"),
         ("host", "host_bytes", "compiler"),
+        ("sent to others", "collective_bytes", "compiler: in one step"),
         ("limit", "budget_bytes", "fits" if facts["status"] == "compiled" else "does not fit"),
     ]
-    rows = ((label, format_bytes(facts[key]), note) for label, key, note in parts)
-    print_table(("memory per device", "size", ""), rows)
-    executed, plain = facts["executed_flops"], facts["model_flops"]
-    print(
-        f"\nMatmuls, counted: {executed / 1e9:,.2f} GFLOP a step; "
-        f"{executed / plain - 1:.1%} over none."
+    rows = (
+        (label, format_bytes(facts[key]), note)
+        for label, key, note in parts
+        if facts.get(key) is not None
     )
-    _print_tensors("Saved for the backward pass", facts["saved"])
-    _print_tensors("Recomputed (the policy none would save these)", facts["recomputed"])
+    print_table(("memory per device", "size", ""), rows)
+    if executed := facts.get("executed_flops"):
+        extra = executed / facts["model_flops"] - 1
+        print(f"\nMatmuls, counted: {executed / 1e9:,.2f} GFLOP a step; {extra:.1%} over none.")
+    if "estimated_step_s" in facts:
+        print(f"Step time, estimated: {format_seconds(facts['estimated_step_s'])}.")
+    if "substituted" in facts:
+        print(f"Compiled with {facts['substituted']}.")
+    if "saved" in facts:
+        _print_tensors("Saved for the backward pass", facts["saved"])
+        _print_tensors("Recomputed (the policy none would save these)", facts["recomputed"])
     for warning in facts["warnings"].split(" | ") if facts["warnings"] else ():
         print(f"\nWarning: {warning}.")
     for key, title in (("jaxpr", "this plan"), ("jaxpr_without_recomputation", "no recomputation")):

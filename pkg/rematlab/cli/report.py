@@ -8,7 +8,7 @@ import pandas as pd
 from rematlab.cli.terminal import print_table
 from rematlab.report.page import FORMATS, write_report
 from rematlab.results.answer import answers
-from rematlab.results.store import read_summary
+from rematlab.results.store import read_frame, read_summary
 from rematlab.spec.errors import InputError, located, quote, unknown
 from rematlab.spec.units import format_bytes
 
@@ -46,7 +46,8 @@ def report_folder(folder: Path, where: str | None, image_format: str) -> None:
     if where:
         with located("--where"):
             summary = select(summary, where)
-    path = write_report(summary, folder, image_format.lower())
+    timeline = read_frame(folder, "timeline") if (folder / "timeline.parquet").exists() else None
+    path = write_report(summary, folder, image_format.lower(), timeline)
     advice = answers(summary)
     rows = []
     for answer in advice[:MAX_PRINTED]:

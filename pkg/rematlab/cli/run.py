@@ -10,6 +10,8 @@ from rematlab.flow.fingerprint import PACKAGE, digest
 from rematlab.results import files
 from rematlab.spec.catalog import plan_path
 from rematlab.spec.config import Source, load_config
+from rematlab.spec.hub import is_hub_model, local_source
+from rematlab.spec.user_model import is_user_model
 
 
 def _workflow_root() -> Path:
@@ -20,17 +22,21 @@ def _workflow_root() -> Path:
 def _portable(source: Source) -> dict[str, Any]:
     """The config for use inside the results folder, where its relative paths would be wrong."""
 
-    def absolute(entry: Any) -> Any:
+    def absolute(key: str, entry: Any) -> Any:
         if isinstance(entry, list):
-            return list(map(absolute, entry))
-        if isinstance(entry, dict):
-            return {key: absolute(v) if key == "policies" else v for key, v in entry.items()}
-        path = plan_path(entry, source.folder)
+            return [absolute(key, item) for item in entry]
+        if key == "exclude" and isinstance(entry, dict):
+            return {axis: absolute(axis, value) for axis, value in entry.items()}
+        if key == "models" and isinstance(entry, dict):
+            return entry | ({"base": absolute(key, entry["base"])} if "base" in entry else {})
+        if key == "models" and is_user_model(entry):
+            return str((source.folder / Path(entry.strip()).expanduser()).absolute())
+        if key == "models" and is_hub_model(entry) and (path := local_source(entry, source.folder)):
+            return f"hf:{path.absolute()}"
+        path = plan_path(entry, source.folder) if key == "policies" else None
         return str(path.absolute()) if path else entry
 
-    values = {
-        k: absolute(v) if k in ("policies", "exclude") else v for k, v in source.values.items()
-    }
+    values = {key: absolute(key, value) for key, value in source.values.items()}
     return values | {"output": "."}
 
 

@@ -20,7 +20,7 @@ def measure_cell(cell: Cell, options: Options) -> None:
     if folder.exists():
         raise InputError(f"{output}: already holds a cell. Name a new folder")
     files.write_text(folder / files.CELL_FILE, cell.to_json())
-    check = "check.parquet" if options.measure else None
+    check = "check.parquet" if options.measure and not cell.target else None
     rounds = [f"time-{n + 1}.parquet" for n in range(options.rounds)] if check else []
     stages = [("compile", files.COMPILED), ("check", check), *(("time", name) for name in rounds)]
     done: list[Path] = []

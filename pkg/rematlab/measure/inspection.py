@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Var, jaxprs_in_params
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 from rematlab.measure.absent import devices_of
 from rematlab.measure.compiler import compile_traced
@@ -51,9 +51,8 @@ class Inspection:
         ]
         for tensor in self.saved[:MAX_PRINTED]:
             shape = f"{tensor['dtype']}{tensor['shape']}"
-            lines.append(
-                f"  {format_bytes(tensor['bytes']):>9}  {shape}  {tensor['name']}  {tensor['source']}"
-            )
+            size = format_bytes(tensor["bytes"])
+            lines.append(f"  {size:>9}  {shape}  {tensor['name']}  {tensor['source']}")
         return "\n".join(lines)
 
 
@@ -106,7 +105,9 @@ def _on_target(arguments: Any, target: Target) -> Any:
         if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
             return leaf
         old: Any = getattr(leaf, "sharding", None)
-        new: Any = None if meshes else SingleDeviceSharding(devices[0])
+        new: Any = (
+            None if meshes else NamedSharding(Mesh(np.array(devices[:1]), ("device",)), jax.P())
+        )
         if isinstance(old, NamedSharding):
             grid = np.array(devices[: old.mesh.size]).reshape(old.mesh.axis_sizes)
             new = old.update(mesh=Mesh(grid, old.mesh.axis_names, old.mesh.axis_types))

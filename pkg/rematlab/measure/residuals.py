@@ -98,7 +98,7 @@ class Parts:
         self.head_inputs = (params["outer"], x, batch, ctx)
 
     def names(self, numbered: bool = False) -> list[str]:
-        """The checkpoint names in the blocks; their matmuls' numbers if asked, or if they have none."""
+        """The blocks' checkpoint names; their matmuls' numbers if asked, or if they have none."""
         blocks = [
             (with_numbered_dots(stack.block) if numbered else stack.block, inputs)
             for stack, inputs in self.stacks

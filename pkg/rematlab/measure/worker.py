@@ -86,6 +86,14 @@ def run_stage(stage: str, folder: Path, cache: Path) -> list[Row]:
     return [environment_row(cell) | failure]
 
 
+class _NoPandas:
+    """PyArrow imports pandas if it can, which takes longer than many a stage."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def _die_with_supervisor() -> None:
     # The supervisor holds the other end of this pipe, and nothing is ever written to it.
     os.read(sys.stdin.fileno(), 1)
@@ -99,8 +107,7 @@ if __name__ == "__main__":
     stage_name, *paths = sys.argv[1:]
     cell_folder, record, cache_folder = map(Path, paths)
     if Cell.read(cell_folder / files.CELL_FILE).model.family != "user":
-        # PyArrow imports pandas if it can, which takes longer than many a stage.
-        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _NoPandas())
     try:
         rows = run_stage(stage_name, cell_folder, cache_folder)
     except Exception as error:

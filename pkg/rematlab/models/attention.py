@@ -62,7 +62,7 @@ def has_cudnn(device: Any) -> bool:
 
 
 def cudnn_takes(q: Any, k: Any, v: Any, pattern: Pattern) -> bool:
-    """Whether cuDNN's fused attention takes this problem on all of those. Its dropout is not ours."""
+    """Whether cuDNN's fused attention takes this problem. Its dropout is not ours."""
     return (
         q.dtype in (jnp.bfloat16, jnp.float16)
         and not pattern.rate

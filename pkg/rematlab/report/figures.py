@@ -17,7 +17,7 @@ from rematlab.report.canvas import (
     policy_styles,
     short,
 )
-from rematlab.results.answer import pareto_front, scenarios
+from rematlab.results.answer import cost_column, pareto_front, scenarios
 
 PARTS = {
     "parameters": "param_bytes",
@@ -37,12 +37,15 @@ def sized(summary: pd.DataFrame) -> pd.DataFrame:
 
 def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any]) -> bool:
     """Returns whether some point is hollow."""
-    timed = rows["step_s"].notna().any()
-    rows = rows.dropna(subset="step_s") if timed else rows
+    cost = cost_column(rows)
+    if cost == "peak_bytes":
+        ax.text(0.5, 0.5, "no time and no FLOPs are known", ha="center")
+        return False
+    timed, rows = cost != "executed_flops", rows.dropna(subset=cost)
     unit, scale = byte_unit(rows["peak_bytes"].max())
-    per_unit = 1e-3 if timed and rows["step_s"].max() < 1 else 1
+    per_unit = 1e-3 if timed and rows[cost].max() < 1 else 1
     xs = rows["peak_bytes"] / scale
-    ys = rows["step_s"] / per_unit if timed else rows["executed_flops"] / rows["model_flops"]
+    ys = rows[cost] / (per_unit if timed else rows["model_flops"])
     front = pareto_front(rows).index
     ax.step(xs[front], ys[front], where="post", color="0.55", linewidth=1, zorder=1)
     hollow = rows["status"].eq("oom") | rows["comparable"].eq(False)
@@ -66,7 +69,8 @@ def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any]) -> bool:
     # A wide interval is cut off rather than allowed to flatten everything else.
     top = max(ys.max(), min(rows["step_s_high"].fillna(0).max() / per_unit, 1.6 * ys.max()))
     ax.set_ylim(0, 1.08 * top)
-    time_label = f"step time, measured ({'s' if per_unit == 1 else 'ms'})"
+    source = "measured" if cost == "step_s" else "estimated"
+    time_label = f"step time, {source} ({'s' if per_unit == 1 else 'ms'})"
     ax.set_xlabel(f"peak memory per device, from the compiler ({unit})")
     ax.set_ylabel(time_label if timed else "FLOPs ÷ FLOPs of none, counted")
     return bool(hollow.any())
@@ -75,7 +79,7 @@ def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any]) -> bool:
 def plot_pareto(summary: pd.DataFrame) -> Figure:
     """Memory against step time, with 95% intervals and the Pareto front; a panel per scenario.
 
-    A scenario that was not timed shows counted FLOPs in place of time.
+    A scenario that was not timed shows estimated time, or else counted FLOPs.
     """
     return pareto_panels(list(scenarios(sized(summary))), summary)
 

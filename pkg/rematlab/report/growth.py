@@ -26,6 +26,7 @@ METRICS = {
     "peak_bytes": "peak memory per device",
     "activation_bytes": "temp(2 × batch) − temp(batch)",
     "step_s": "step time",
+    "estimated_step_s": "step time, estimated",
 }
 
 
@@ -95,7 +96,7 @@ def plot_growth(summary: pd.DataFrame, axis: str = "params") -> Figure:
 
 def _draw_growth(ax: Axes, rows: pd.DataFrame, axis: str, metric: str, styles: Any) -> None:
     numeric = pd.api.types.is_numeric_dtype(rows[axis]) and rows[axis].gt(0).all()
-    unit, scale = ("s", 1) if metric == "step_s" else byte_unit(rows[metric].max())
+    unit, scale = ("s", 1) if metric.endswith("_s") else byte_unit(rows[metric].max())
     words = [short(describe(axis, value).removeprefix(f"{axis} "), 20) for value in rows[axis]]
     rows = rows.assign(x=rows[axis] if numeric else words, y=rows[metric] / scale).dropna(
         subset="y"

@@ -1,9 +1,10 @@
 """Writes a results folder's figures and report.html."""
 
 import base64
+import functools
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from rematlab.report import figures, growth
+from rematlab.report import figures, fits, growth
 from rematlab.results import files, stats
 from rematlab.results.answer import answers, describe, scenarios, varying
 from rematlab.results.schema import FITS, SCENARIO
@@ -21,7 +22,7 @@ from rematlab.spec.units import format_bytes, format_seconds
 FORMATS = ("png", "svg", "pdf")
 PANELS_PER_FIGURE = 12
 MAX_PAGES = 3
-_KINDS = ("pareto", "memory_parts", "overhead", "growth", "predicted_memory")
+_KINDS = ("pareto", "memory_parts", "overhead", "growth", "predicted_memory", "fits", "timeline")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Picture:
     png: str
 
 
-def _drawings(summary: pd.DataFrame) -> Iterator[tuple[str, str, str, bool, Figure]]:
+def _drawings(
+    summary: pd.DataFrame, timeline: pd.DataFrame | None
+) -> Iterator[tuple[str, str, str, bool, Figure]]:
     """File name, title, caption, whether it continues the last one, and the figure."""
     groups = list(scenarios(figures.sized(summary)))
     shown = min(len(groups), PANELS_PER_FIGURE * MAX_PAGES)
@@ -42,7 +45,7 @@ def _drawings(summary: pd.DataFrame) -> Iterator[tuple[str, str, str, bool, Figu
         f" Drawn: the first {shown} of {len(groups)} scenarios; "
         "`rematlab report --where` picks others."
     )
-    paged = (
+    paged: list[Any] = [
         (
             "pareto",
             "Memory against step time",
@@ -57,7 +60,20 @@ def _drawings(summary: pd.DataFrame) -> Iterator[tuple[str, str, str, bool, Figu
             "remains.",
             figures.parts_panels,
         ),
-    )
+    ]
+    if timeline is not None and timeline["cell"].isin(summary["cell"]).any():
+        caption = (
+            "The tensors alive along the compiled program, with each loop's body shown once. The "
+            "axis is order, not time. Padding and fragmentation are left out."
+        )
+        draw = functools.partial(fits.timeline_panels, timeline=timeline)
+        paged.append(("timeline", "Memory over a step", caption, draw))
+    every = list(scenarios(summary))
+    for page, start in enumerate(range(0, min(len(every), MAX_PAGES * fits.ROWS), fits.ROWS)):
+        caption = "Peak memory per device, from the compiler, against each scenario's limit."
+        title = f"What fits: scenarios from {start + 1}" if page else "What fits"
+        figure = fits.fits_map(every[start : start + fits.ROWS], summary)
+        yield f"fits_{page + 1}" if page else "fits", title, caption, bool(page), figure
     for name, title, caption, draw in paged:
         for page, start in enumerate(range(0, shown, PANELS_PER_FIGURE)):
             these = groups[start : start + PANELS_PER_FIGURE]
@@ -72,7 +88,7 @@ def _drawings(summary: pd.DataFrame) -> Iterator[tuple[str, str, str, bool, Figu
         yield "overhead", "Cost of recomputing", caption, False, figures.plot_overhead(summary)
     for axis in growth.growth_axes(summary):
         title = f"Growth with {'model size' if axis == 'params' else axis}"
-        caption = "Memory is the compiler's, and time is measured. Titles give what is held fixed."
+        caption = "Memory is the compiler's; time is measured unless marked. Titles give the rest."
         if axis not in ("params", "layers") and summary["model"].nunique() > growth.MAX_MODELS:
             caption += f" Drawn: the first {growth.MAX_MODELS} models."
         yield f"growth_{axis}", title, caption, False, growth.plot_growth(summary, axis)
@@ -82,10 +98,10 @@ def _drawings(summary: pd.DataFrame) -> Iterator[tuple[str, str, str, bool, Figu
         yield "predicted_memory", "Is the compiler right?", caption, False, figure
 
 
-def _write_figures(summary: pd.DataFrame, folder: Path, image_format: str) -> list[Picture]:
+def _write_figures(drawings: Iterable[Any], folder: Path, image_format: str) -> list[Picture]:
     folder.mkdir(exist_ok=True)
     pictures, written = [], set()
-    for name, title, caption, more, figure in _drawings(summary):
+    for name, title, caption, more, figure in drawings:
         for suffix in dict.fromkeys(("png", image_format)):
             data = io.BytesIO()
             with warnings.catch_warnings():
@@ -115,6 +131,12 @@ def _caveats(summary: pd.DataFrame) -> list[str]:
         )
     if summary["device_kind"].eq("cpu (virtual)").any():
         caveats.append("Several devices means virtual ones, which share the same cores.")
+    if summary["estimated_step_s"].notna().any():
+        caveats.append(
+            "Cells with a target were compiled for hardware that was not present. Their times are "
+            f"estimates, and plans within {stats.ESTIMATE_ERROR:.0%} of each other are a tie."
+        )
+    caveats += [f"Compiled with {what}." for what in summary["substituted"].dropna().unique()]
     return caveats
 
 
@@ -128,9 +150,9 @@ def _context(summary: pd.DataFrame) -> dict[str, Any]:
         extra_flops=summary["executed_flops"] / summary["model_flops"] - 1,
     )
     records = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    hardware = summary[["device_kind", "host", "cpu", "cores", "versions", "flags"]].dropna(
-        how="all"
-    )
+    hardware = summary.astype(object)[
+        ["device_kind", "host", "cpu", "cores", "versions", "flags"]
+    ].dropna(subset="device_kind")
     return {
         "answers": answers(summary),
         "caveats": _caveats(summary),
@@ -138,15 +160,21 @@ def _context(summary: pd.DataFrame) -> dict[str, Any]:
         "rows": records,
         "failed": [row for row in records if row["status"] not in FITS],
         "statuses": summary["status"].value_counts().to_dict(),
-        "hardware": hardware.drop_duplicates().to_dict("records"),
+        "hardware": hardware.drop_duplicates().fillna("").to_dict("records"),
         "stats": stats,
+        "has_estimates": summary["estimated_step_s"].notna().any(),
     }
 
 
-def write_report(summary: pd.DataFrame, folder: Path, image_format: str = "png") -> Path:
+def write_report(
+    summary: pd.DataFrame,
+    folder: Path,
+    image_format: str = "png",
+    timeline: pd.DataFrame | None = None,
+) -> Path:
     """Draw the figures into `folder/figures`, and write `folder/report.html`."""
     summary = summary.reset_index(drop=True)
-    pictures = _write_figures(summary, folder / "figures", image_format)
+    pictures = _write_figures(_drawings(summary, timeline), folder / "figures", image_format)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

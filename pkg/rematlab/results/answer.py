@@ -7,10 +7,12 @@ from typing import Any
 import pandas as pd
 
 from rematlab.results.schema import FITS, SCENARIO
-from rematlab.results.stats import is_faster
+from rematlab.results.stats import ESTIMATE_ERROR, is_faster
 from rematlab.spec.units import count_of, format_bytes, format_seconds
 
 Row = dict[str, Any]
+# What a step costs: the first of these columns that a scenario has.
+COSTS = ("step_s", "estimated_step_s", "executed_flops")
 
 
 def varying(summary: pd.DataFrame) -> list[str]:
@@ -22,9 +24,9 @@ def varying(summary: pd.DataFrame) -> list[str]:
         # A failed cell has no device, and some models have no sequence: neither is a choice.
         return summary[name].nunique(dropna=name in ("seq_len", "device_kind")) > 1
 
-    return [name for name in SCENARIO[2:] if name != "device_kind" and varies(name)] + (
-        ["device_kind"] if summary.groupby("devices")["device_kind"].nunique().max() > 1 else []
-    )
+    names = [name for name in SCENARIO[2:] if name != "device_kind" and varies(name)]
+    kinds = summary.groupby(["devices", "target"])["device_kind"].nunique()
+    return names + ["device_kind"] * bool(kinds.max() > 1)
 
 
 def describe(name: str, value: Any) -> str:
@@ -37,7 +39,7 @@ def describe(name: str, value: Any) -> str:
         return f"no {name}"
     if name == "memory_limit":
         return f"limit {format_bytes(value)}"
-    if name in ("batch_size", "per_device_batch_size", "seq_len", "layers"):
+    if name in ("batch_size", "per_device_batch_size", "devices_per_host", "seq_len", "layers"):
         return f"{name} {int(value)}"
     return str(value) if name in ("dtype", "optimizer", "sharding") else f"{name} {value}"
 
@@ -49,11 +51,16 @@ def scenarios(summary: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         yield ", ".join(map(describe, names, key)), rows
 
 
+def cost_column(rows: pd.DataFrame) -> str:
+    """The best evidence that these rows have of what a step costs."""
+    return next((name for name in COSTS if rows[name].notna().any()), "peak_bytes")
+
+
 def candidates(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """The rows that could be recommended, by rising memory, and the column that is their cost."""
     usable = rows[rows["status"].isin(FITS) & rows["comparable"].ne(False)]
-    cost = "step_s" if usable["step_s"].notna().any() else "executed_flops"
-    return usable.dropna(subset=cost).sort_values(["peak_bytes", cost]), cost
+    cost = cost_column(usable)
+    return usable.dropna(subset=cost).sort_values([*{"peak_bytes": 0, cost: 0}]), cost
 
 
 def pareto_front(rows: pd.DataFrame) -> pd.DataFrame:
@@ -80,10 +87,20 @@ class Answer:
     verdict: str
 
 
-def _cost(row: Row, best: Row, timed: bool) -> str:
-    extra = row["executed_flops"] / row["model_flops"] - 1
-    flops = f"{extra:+.0%} FLOPs" if extra > 0.005 else "no extra FLOPs"
-    if not timed:
+def _is_cheaper(a: Row, b: Row, cost: str) -> bool:
+    if cost == "step_s":
+        return is_faster(a, b)
+    return a[cost] * (1 + (ESTIMATE_ERROR if cost == "estimated_step_s" else 0.005)) < b[cost]
+
+
+def _cost(row: Row, best: Row, cost: str) -> str:
+    flops = "FLOPs unknown"
+    if pd.notna(row["executed_flops"]):
+        extra = row["executed_flops"] / row["model_flops"] - 1
+        flops = f"{extra:+.0%} FLOPs" if extra > 0.005 else "no extra FLOPs"
+    if cost == "estimated_step_s":
+        return f"about {format_seconds(row[cost])} (estimated); {flops}"
+    if cost != "step_s":
         return f"{flops} (counted, not timed)"
     text = format_seconds(row["step_s"])
     if row["rounds"] > 1:
@@ -113,21 +130,24 @@ def _answer(title: str, rows: pd.DataFrame) -> Answer:
     options: list[Row] = usable.to_dict("records")
     if not options:
         return Answer(title, [], None, _nothing_fits(rows))
-    timed = cost == "step_s"
     ladder = options[:1]
     for row in options[1:]:
         # More memory is advised only for a gain that the data support.
-        if is_faster(row, ladder[-1]) if timed else row[cost] < 0.995 * ladder[-1][cost]:
+        if _is_cheaper(row, ladder[-1], cost):
             ladder.append(row)
-    rungs = [Rung(row, _cost(row, ladder[-1], timed)) for row in ladder]
+    rungs = [Rung(row, _cost(row, ladder[-1], cost)) for row in ladder]
     if len(options) == 1:
         return Answer(title, rungs, None, "No other policy to compare with.")
-    if not timed:
-        return Answer(title, rungs, None, "Not timed, so ranked by FLOPs.")
-    best = min(options, key=lambda row: row["step_s"])
-    tied = [row["policy"] for row in options if row is best or not is_faster(best, row)]
+    if cost not in COSTS[:2]:
+        basis = "FLOPs" if cost in COSTS else "memory"
+        return Answer(title, rungs, None, f"Not timed, so ranked by {basis}.")
+    best = min(options, key=lambda row: row[cost])
+    tied = [row["policy"] for row in options if row is best or not _is_cheaper(best, row, cost)]
+    if cost == "estimated_step_s" and len(tied) > 1:
+        return Answer(title, rungs, None, f"Tied within the estimate's error: {_listing(tied)}.")
     if len(tied) == 1:
-        return Answer(title, rungs, best["policy"], f"Fastest: {best['policy']}.")
+        label = "Fastest" if cost == "step_s" else "Fastest, by estimate"
+        return Answer(title, rungs, best["policy"], f"{label}: {best['policy']}.")
     return Answer(title, rungs, None, f"No clear fastest among {_listing(tied)}.")
 
 

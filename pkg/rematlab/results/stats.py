@@ -11,6 +11,8 @@ from scipy import special
 SMALLEST_DIFFERENCE = 0.03
 # A machine's speed can drift by this much between runs, and only interleaving cancels that.
 DRIFT = 0.30
+# Of `estimated_step_s`; docs/targets.md derives it.
+ESTIMATE_ERROR = 0.15
 
 
 class Interval(NamedTuple):

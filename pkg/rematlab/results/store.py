@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rematlab.results.files import replacing
-from rematlab.results.schema import SCHEMA_VERSION, SUMMARY, VERSION_KEY, Column
+from rematlab.results.schema import SCHEMA_VERSION, TABLES, VERSION_KEY, Column
 from rematlab.spec.errors import InputError
 
 if TYPE_CHECKING:
@@ -55,10 +55,15 @@ def read_rows(path: Path) -> list[Row]:
     return [{k: v for k, v in row.items() if v is not None} for row in read_table(path).to_pylist()]
 
 
-def read_summary(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    """The summary of a results folder: one row per cell, with the columns of docs/results.md."""
-    path = Path(folder) / "summary.parquet"
+def read_frame(folder: str | os.PathLike[str], name: str) -> pd.DataFrame:
+    """One of a results folder's tables."""
+    path = Path(folder) / f"{name}.parquet"
     table = read_table(path)
-    if missing := [name for name in SUMMARY if name not in table.column_names]:
+    if missing := [column for column in TABLES[name] if column not in table.column_names]:
         raise InputError(f"{path}: lacks the column {missing[0]}. Use the file that a run wrote")
     return table.to_pandas()
+
+
+def read_summary(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """The summary of a results folder: one row per cell, with the columns of docs/results.md."""
+    return read_frame(folder, "summary")

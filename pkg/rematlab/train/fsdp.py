@@ -20,7 +20,7 @@ from rematlab.workload import Block, Tree, Workload
 
 
 def _spec(shape: tuple[int, ...], names: Any, mesh: Mesh, stacked: bool) -> jax.P:
-    """Tensor parallelism goes by name. FSDP takes `embed`, or else the largest axis that divides."""
+    """Tensor parallelism goes by name. FSDP takes `embed`, or the largest axis that divides."""
     names = [*(names or ()), *[None] * len(shape)]
     axes: list[Any] = [None] * len(shape)
     split = next((i for i in range(len(shape)) if names[i] in TENSOR_AXES), None)

@@ -1,0 +1,77 @@
+"""Every setting of a cell as a flag, for the commands that work on one cell."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from rematlab.spec.catalog import MODELS
+from rematlab.spec.cell import DTYPES, KERNELS, OPTIMIZERS, SHARDINGS, Cell
+from rematlab.spec.config import Source, load_config
+from rematlab.spec.errors import located
+from rematlab.spec.model import model_to_dict
+from rematlab.spec.target import TARGETS
+from rematlab.spec.yaml_text import parse_yaml
+
+Model = Annotated[
+    str,
+    typer.Argument(help=f"{', '.join(MODELS)}; hf:NAME; FILE.py:NAME; or an override in braces."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def option(text: str | tuple[str, ...], metavar: str = "NAME") -> Any:
+    """A flag whose help is a sentence, or its choices."""
+    return typer.Option(help=text if isinstance(text, str) else ", ".join(text), metavar=metavar)
+
+
+FLAGS = {
+    "devices": option("Number of devices.", "N"),
+    "devices_per_host": option("By default, as many as the hardware has.", "N"),
+    "batch_size": option("Global batch.", "N"),
+    "per_device_batch_size": option("Wins over --batch-size.", "N"),
+    "seq_len": option("Tokens per example.", "N"),
+    "dtype": option(DTYPES),
+    "param_dtype": option(DTYPES),
+    "optimizer": option(OPTIMIZERS),
+    "kernels": option(KERNELS),
+    "sharding": option(SHARDINGS),
+    "tensor_parallel": option("For fsdp_tp: devices that share each matmul.", "N"),
+    "target": option(f"{', '.join(TARGETS)}; or your own in braces."),
+    "xla_flags": option("Added to XLA_FLAGS.", "FLAGS"),
+    "memory_limit": option("Per device, such as 40GiB.", "SIZE"),
+    "memory_fraction": option("Share of the device to use.", "X"),
+}
+
+
+def with_cell_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer a flag for each setting, in place of the command's `**flags`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    kind = inspect.Parameter.KEYWORD_ONLY
+    flags = [
+        inspect.Parameter(name, kind, default=None, annotation=Annotated[str | None, flag])
+        for name, flag in FLAGS.items()
+    ]
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    command.__annotations__ = {one.name: one.annotation for one in (*own, *flags)}
+    return command
+
+
+def cell_from_flags(model: str, policy: str, flags: dict[str, str | None]) -> Cell:
+    """The one cell that a command line describes, validated as a config would be."""
+    values: dict[str, Any] = {}
+    for key, text in (flags | {"models": model, "policies": policy}).items():
+        if text is not None:
+            with located(key):
+                values[key] = parse_yaml(text) if text.lstrip().startswith("{") else text
+    return load_config([Source("command line", values)]).cells[0]
+
+
+def assumed(cell: Cell) -> str:
+    """Two lines with everything about a cell but its plan."""
+
+    def listed(values: dict[str, Any]) -> str:
+        return ", ".join(f"{key} {'unset' if v in (None, '') else v}" for key, v in values.items())
+
+    return f"Model:    {listed(model_to_dict(cell.model))}\nSettings: {listed(cell.settings())}"

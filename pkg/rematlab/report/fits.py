@@ -1,0 +1,111 @@
+"""The figures of what fits, and of when in a step the memory is needed."""
+
+import textwrap
+from typing import Any
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from rematlab.report.canvas import add_legend, byte_unit, panels, policy_styles, short
+from rematlab.report.figures import sized
+from rematlab.results.answer import scenarios
+from rematlab.results.schema import FITS
+from rematlab.spec.units import format_bytes
+
+ROWS = 30
+MAX_COLUMNS = 30
+MAX_CURVES = 8
+TIGHT = 0.9
+_BLUE, _ORANGE = sns.color_palette("Blues", 6), sns.color_palette("Oranges", 6)
+_VERDICTS = {
+    "fits": _BLUE[1],
+    f"fits, above {TIGHT:.0%} of the limit": _BLUE[3],
+    "too large": _ORANGE[2],
+    "no result": "0.88",
+}
+
+Groups = list[tuple[str, pd.DataFrame]]
+
+
+def _tile(row: Any) -> tuple[Any, str]:
+    """A cell's colour and text."""
+    fits, tight, too_large, failed = _VERDICTS.values()
+    if row["status"] in FITS:
+        is_tight = row["peak_bytes"] > TIGHT * row["budget_bytes"]
+        return tight if is_tight else fits, format_bytes(row["peak_bytes"])
+    if row["status"] == "oom":
+        return too_large, "oom" if pd.isna(row["peak_bytes"]) else format_bytes(row["peak_bytes"])
+    return failed, row["status"]
+
+
+def plot_fits(summary: pd.DataFrame) -> Figure:
+    """A map of what fits: a row for each combination of the settings that vary, by policy."""
+    return fits_map(list(scenarios(summary)), summary)
+
+
+def fits_map(groups: Groups, summary: pd.DataFrame) -> Figure:
+    """`plot_fits` for some of a summary's scenarios."""
+    usual = summary.groupby("policy", sort=False)["peak_bytes"].median()
+    policies = list(usual.sort_values(kind="stable").index)[:MAX_COLUMNS]
+    # With many policies and few scenarios, the policies make the better rows.
+    turned = len(policies) > max(len(groups), 8)
+    titles = [textwrap.fill(title, 22 if turned else 60) for title, _ in groups]
+    names = [short(name, 26) for name in policies]
+    across, down = (titles, names) if turned else (names, titles)
+    with panels([""]) as (figure, (ax,)):
+        figure.set_size_inches(max(7, 4 + 0.9 * len(across)), 2 + 0.32 * len(down))
+        used = []
+        for index, (_, rows) in enumerate(groups):
+            for row in rows[rows["policy"].isin(policies)].to_dict("records"):
+                x, y = (policies.index(row["policy"]), index)[:: -1 if turned else 1]
+                color, text = _tile(row)
+                ax.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=color, edgecolor="w"))
+                ax.text(x, y, text, ha="center", va="center", size=8)
+                used.append(color)
+        ax.set_xticks(range(len(across)), across, rotation=30, ha="left", rotation_mode="anchor")
+        ax.set_yticks(range(len(down)), down)
+        ax.xaxis.tick_top()
+        ax.tick_params(length=0)
+        ax.set(xlim=(-0.5, len(across) - 0.5), ylim=(len(down) - 0.5, -0.5), frame_on=False)
+        ax.grid(False)
+        add_legend(
+            figure, {k: {"marker": "s", "color": c} for k, c in _VERDICTS.items() if c in used}
+        )
+    return figure
+
+
+def plot_timeline(summary: pd.DataFrame, timeline: pd.DataFrame) -> Figure:
+    """Memory over the course of a step, from timeline.parquet; a panel per scenario."""
+    return timeline_panels(list(scenarios(sized(summary))), summary, timeline)
+
+
+def timeline_panels(groups: Groups, summary: pd.DataFrame, timeline: pd.DataFrame) -> Figure:
+    """`plot_timeline` for some of a summary's scenarios."""
+    styles, curves = policy_styles(summary["policy"]), timeline.groupby("cell").indices
+    legend: dict[str, Any] = {}
+    with panels([title for title, _ in groups]) as (figure, axes):
+        for ax, (_, every) in zip(axes, groups, strict=True):
+            rows = every[every["cell"].isin(curves)].sort_values("peak_bytes")
+            if rows.empty:
+                ax.text(0.5, 0.5, "the compiler refused these", ha="center")
+                continue
+            count = min(len(rows), MAX_CURVES)
+            rows = rows.iloc[[i * (len(rows) - 1) // max(count - 1, 1) for i in range(count)]]
+            unit, scale = byte_unit(rows["peak_bytes"].max())
+            for row in rows.to_dict("records"):
+                curve, style = timeline.iloc[curves[row["cell"]]], styles[row["policy"]]
+                xs, ys = curve["position"], curve["live_bytes"] / scale
+                turn = [int(curve["phase"].eq("backward").to_numpy().argmax())]
+                ax.plot(xs, ys, linewidth=1.2, markevery=turn, markersize=6, **style)
+                legend[row["policy"]] = style
+            if rows["budget_bytes"].min() < 1.5 * rows["peak_bytes"].max():
+                legend["limit"] = {"color": "0.3", "linestyle": "--"}
+                ax.axhline(rows["budget_bytes"].min() / scale, linewidth=1, **legend["limit"])
+            some = f"; {count} of {len(every)} policies" if count < len(every) else ""
+            ax.set(xlim=(0, 1), xticks=[], ylabel=f"live tensors per device ({unit})")
+            ax.set_xlabel(f"one step; the backward pass starts at the marker{some}")
+            ax.set_ylim(bottom=0)
+        add_legend(figure, legend)
+    return figure
