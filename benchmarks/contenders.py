@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from rematlab.measure.program import Program
 from rematlab.spec.cell import Cell
+from rematlab.spec.config import Source, load_config
 
 LARGE = 2048
 
@@ -18,6 +19,11 @@ class Contender(NamedTuple):
     name: str
     run: Callable[[], object]
     temp_bytes: int | None = None
+
+
+def cell_of(**values: object) -> Cell:
+    """The cell that these keys of a config describe."""
+    return load_config([Source("benchmark", values)]).cells[0]
 
 
 def ours(cell: Cell) -> Contender:

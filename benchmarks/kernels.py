@@ -7,18 +7,14 @@ reference `full`. PyTorch takes part if it is installed and JAX runs on the CPU.
 import argparse
 import importlib.util
 import itertools
-import os
-import sys
-import time
 
 import jax
 import numpy as np
 
-from benchmarks.contenders import LARGE, Contender, large_matmul, ours, useful_flops
+from benchmarks.contenders import LARGE, cell_of, large_matmul, ours, useful_flops
+from benchmarks.race import race, use_pooled_allocator
 from rematlab.measure import host
-from rematlab.measure.supervisor import POOLED_ALLOCATOR
 from rematlab.spec.cell import Cell
-from rematlab.spec.config import Source, load_config
 
 BASELINE = "reference full"
 BATCH_SIZES = {256: 12, 768: 4, 2048: 2}
@@ -41,20 +37,7 @@ def _cell(
 ) -> Cell:
     model = {"name": "vit_t", "layers": layers, "dropout": dropout}
     settings = {"dtype": dtype, "seq_len": tokens, "batch_size": BATCH_SIZES[tokens]}
-    values = {"models": model, "policies": policy, "kernels": kernels} | settings
-    return load_config([Source("benchmark", values)]).cells[0]
-
-
-def race(contenders: list[Contender], rounds: int) -> dict[str, np.ndarray]:
-    """Each contender's time in each round, after one round of warm-up."""
-    times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
-    for _ in range(rounds + 1):
-        for contender in contenders:
-            time.sleep(0.05)  # The last library's threads spin for a while before they sleep.
-            start = time.perf_counter()
-            contender.run()
-            times[contender.name].append(time.perf_counter() - start)
-    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
+    return cell_of(models=model, policies=policy, kernels=kernels, **settings)
 
 
 def compare(cells: list[Cell], rounds: int) -> None:
@@ -92,8 +75,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--allocator", choices=("pooled", "default"), default="pooled")
     args = parser.parse_args()
-    if args.allocator == "pooled" and os.environ.get("GLIBC_TUNABLES") != POOLED_ALLOCATOR:
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": POOLED_ALLOCATOR})
+    if args.allocator == "pooled":
+        use_pooled_allocator()
     print(f"{jax.devices()[0].device_kind}; {host.processor()}, {len(host.cores())} cores")
     print(f"{host.versions()}; {args.allocator} allocator")
     every = itertools.product(("float32", "bfloat16"), BATCH_SIZES, (0, 0.1))

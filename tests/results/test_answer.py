@@ -76,3 +76,14 @@ def test_the_front_is_exactly_the_undominated_points(points):
     summary = frame([row(str(i), m, [t, t]) for i, (m, t) in enumerate(points)])
     beaten = {p for p in points for q in points if q != p and q[0] <= p[0] and q[1] <= p[1]}
     assert {points[i] for i in pareto_front(summary).index} == set(points) - beaten
+
+
+def test_estimates_within_their_error_are_a_tie_and_say_what_they_are():
+    rows = [
+        row(n, mib, [], estimated_step_s=s)
+        for n, mib, s in (("a", 1, 2), ("b", 2, 1.1), ("c", 3, 1))
+    ]
+    (answer,) = answers(frame(rows))
+    assert [rung.row["policy"] for rung in answer.rungs] == ["a", "b"]
+    assert answer.verdict == "Tied within the estimate's error: b, c."
+    assert all("(estimated)" in rung.cost for rung in answer.rungs)
