@@ -8,7 +8,8 @@ import importlib
 from typing import Any
 
 _MODULES = {
-    "spec.errors": ("InputError", "Unsupported"),
+    "spec.errors": ("InputError", "NothingFits", "Unsupported"),
+    "planner.planning": ("plan",),
     "spec.plan": ("Plan",),
     "workload": ("Chain", "Context", "Frozen", "Positionwise", "Reversible", "Stack", "Workload"),
     "models.adapter": ("from_model",),

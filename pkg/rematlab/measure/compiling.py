@@ -51,9 +51,9 @@ def _shard_bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def state_row(program: Program) -> Row:
+def state_row(program: Program, plan: Plan | None = None) -> Row:
     """The number of parameters, and the bytes on one device that follow from it."""
-    plan, state = program.cell.plan, program.step.state_shapes
+    plan, state = plan or program.cell.plan, program.step.state_shapes
     depths = [stack.layers for stack in program.workload.stacks]
 
     def size(tree: Any, one_layer: bool) -> int:

@@ -31,6 +31,7 @@ class Rates(NamedTuple):
     memory_bandwidth: float
     host_bandwidth: float
     launch_s: float = LAUNCH_S
+    link_bandwidth: float | None = None
 
 
 class Busy(NamedTuple):
@@ -54,7 +55,11 @@ def rates_of(target: Target) -> Rates:
     peak = target.tflops * 1e12 * share
     # By default JAX multiplies float32 as TF32 on a GPU, and as bfloat16 on a TPU.
     flops = {2: peak, 4: peak / 2 if target.platform == "gpu" else peak}
-    return Rates(flops, BANDWIDTH_SHARE * target.memory_bandwidth, target.host_bandwidth)
+    memory, link = (
+        BANDWIDTH_SHARE * target.memory_bandwidth,
+        BANDWIDTH_SHARE * target.link_bandwidth,
+    )
+    return Rates(flops, memory, target.host_bandwidth, link_bandwidth=link)
 
 
 def busy(jaxpr: Any, rates: Rates, tensor_parallel: int = 1, weight_shards: int = 1) -> Busy:

@@ -14,6 +14,14 @@ class Unsupported(ValueError):
     """A valid request that this model, backend or combination cannot carry out."""
 
 
+class NothingFits(ValueError):
+    """No plan fits the budget. `plan` needs least of those found, and needs `peak_bytes`."""
+
+    def __init__(self, message: str, plan: object = None, peak_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.plan, self.peak_bytes = plan, peak_bytes
+
+
 def quote(value: object) -> str:
     """A value as it appears in a message: on one line, and short."""
     text = json.dumps(value, default=str, ensure_ascii=False)

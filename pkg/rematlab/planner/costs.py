@@ -1,0 +1,203 @@
+"""The cost model: the time and memory of any plan for one cell, without compiling it.
+
+A plan is a frame (microbatches, chunks, the update) and a point (the schedule, and what the
+layers keep). A point's cost is worked out once, for the whole batch, and each frame scales it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from rematlab.measure.collectives import Transfer
+from rematlab.measure.compiling import state_row
+from rematlab.measure.environment import capacity_bytes
+from rematlab.measure.program import Program
+from rematlab.measure.residuals import Parts
+from rematlab.measure.roofline import Busy, network_seconds, rates_of
+from rematlab.planner import timing
+from rematlab.planner.layers import RECOMPUTE_ALL, Layers
+from rematlab.planner.solver import Point
+from rematlab.remat.policy import KEEP_ALL
+from rematlab.remat.trees import floats, tree_bytes
+from rematlab.spec.plan import Plan
+from rematlab.train.passes import head_block
+
+MLP_CHUNKS = 4
+MAX_TIMED_BLOCK_S = 2
+# A layer's backward pass works in about this many times what `none` keeps for it.
+WORKSPACE_FACTOR = 2.5
+CHUNKED_WORKSPACE = 0.8
+# Each feature beyond one list of names counts as this much slower, so that ties go to simple plans.
+FEATURE_PENALTY = 0.003
+FRAME_FIELDS = ("microbatches", "fused_update", "streamed", "mlp_chunks", "loss_chunks")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """All of a plan but what its layers keep.
+
+    Attributes:
+        counted_bytes: State, batch and gradients.
+        workspace_bytes: A guess at the rest, which compiling corrects.
+        share: Of a point's bytes, how much is held at one time.
+        base: The step if nothing is recomputed.
+        recompute_factor: From a point's seconds by the roofline to real ones.
+    """
+
+    plan: Plan
+    counted_bytes: float
+    workspace_bytes: float
+    share: float
+    base: Busy
+    recompute_factor: float
+
+    def bytes(self, point: Point) -> float:
+        """Without the workspace."""
+        return self.counted_bytes + self.share * point.bytes
+
+    @functools.cached_property
+    def _penalty(self) -> float:
+        return 1 + FEATURE_PENALTY * len(self.plan.model_dump(exclude_defaults=True))
+
+    def seconds(self, point: Point) -> float:
+        compute_s = self.base.compute_s + self.recompute_factor * point.seconds
+        return self.base._replace(compute_s=compute_s).step_s * self._penalty
+
+
+class CostModel:
+    """For the cell of a program, whatever its plan. Use it within `program.tracing()`."""
+
+    def __init__(self, program: Program, measure: bool) -> None:
+        self.program, self.cell = program, program.cell
+        self.per_device = self.cell.batch_size // self.cell.batch_shards
+        self.rates = rates_of(self.cell.target) if self.cell.target else timing.local_rates()
+        self.layers = functools.cache(self._layers)
+        self.head = functools.cache(self._head)
+        self._state = functools.cache(self._state_bytes)
+        self._batch_bytes = tree_bytes(program.batch_shapes(self.per_device))
+        # Measured over estimated time: of `none` by microbatches, of recomputing, and of chunks.
+        self._factors, self._recompute, self._chunked = {1: 1.0}, 1.0, 0.0
+        self._wants_timing = measure and not self.cell.target
+
+    def _layers(self, microbatches: int) -> Layers:
+        parts = Parts(self.program, self.per_device // microbatches)
+        return Layers(parts, self.rates, self.cell.tensor_parallel)
+
+    def _head(self, microbatches: int, chunks: int) -> Point:
+        layers, head = self.layers(microbatches), head_block(self.program.workload, chunks)
+        outer, x, *rest = layers.parts.head_inputs
+        kept, seconds = layers.passes(
+            lambda p, x, _, rest: head(p, x, *rest), (outer, x, None, rest)
+        )
+        return Point(sum(kept.values()), seconds)
+
+    def _state_bytes(self, fused: bool, streamed: bool) -> tuple[int, int, int]:
+        row = state_row(self.program, Plan(fused_update=fused, streamed=streamed))
+        return row["param_bytes"], row["optimizer_bytes"], row["gradient_bytes"]
+
+    def time_blocks(self, microbatch_counts: list[int], can_chunk: bool) -> None:
+        """Correct the roofline by timing a few blocks, if the device is here."""
+        if not self._wants_timing:
+            return
+
+        def estimate_s(count: int, choice: Any, chunks: int = 1) -> float:
+            return timing.TIMED_LAYERS * sum(
+                p.seconds for p in self.layers(count).each(choice, chunks)
+            )
+
+        quick = [n for n in microbatch_counts if estimate_s(n, KEEP_ALL) < MAX_TIMED_BLOCK_S]
+        counts = sorted({*quick[:1], *quick[len(quick) // 2 :][:1], *quick[-1:]})
+        trials = [(count, KEEP_ALL, 1) for count in counts]
+        trials += [
+            (n, RECOMPUTE_ALL, c) for n in counts[-1:] for c in (1, MLP_CHUNKS)[: 1 + can_chunk]
+        ]
+        runs = {}
+        for count, choice, chunks in trials:
+            plan, parts = Plan(save=choice.save, mlp_chunks=chunks), self.layers(count).parts
+            if run := timing.block_run(parts, plan, capacity_bytes(self.cell)):
+                runs[count, choice, chunks] = run
+        if not runs or (counts[-1], KEEP_ALL, 1) not in runs:
+            return
+        seconds = dict(zip(runs, timing.in_turns(list(runs.values()), 3), strict=True))
+        self._factors = {
+            key[0]: s / estimate_s(*key) for key, s in seconds.items() if key[1] == KEEP_ALL
+        }
+        none, full, chunked = trials[len(counts) - 1], trials[len(counts)], trials[-1]
+        if full in seconds and (extra_s := estimate_s(*full) - estimate_s(*none)) > 0:
+            ratio = (seconds[full] - seconds[none]) / extra_s / self._factors[counts[-1]]
+            # A difference of two noisy times must not make recomputing free.
+            self._recompute = min(max(ratio, 0.5), 2)
+        if full in seconds and chunked in seconds:
+            self._chunked = seconds[chunked] / seconds[full] - 1
+
+    def _network_s(self, rounds: int) -> float:
+        """Three passes over the weights under FSDP, and two over the gradient otherwise."""
+        cell, params = self.cell, self.program.step.state_shapes.params
+        if cell.devices == 1:
+            return 0
+        size = tree_bytes(params if cell.splits_weights else floats(params)) / cell.tensor_parallel
+        if self.program.workload.matrix_dtype and cell.dtype != "float32" == cell.param_dtype:
+            size /= 2
+        group = tuple(range(cell.weight_shards if cell.splits_weights else cell.devices))
+        sent = rounds * size * (3 if cell.splits_weights else 2) * (1 - 1 / len(group))
+        if cell.target:
+            return network_seconds([Transfer("", sent, group)], cell)
+        return sent / (self.rates.link_bandwidth or self.rates.memory_bandwidth)
+
+    def _workspace(self, plan: Plan, count: int, gradient_bytes: int) -> float:
+        layers = self.layers(count)
+        block = WORKSPACE_FACTOR * max(point.bytes for point in layers.each(KEEP_ALL))
+        block *= CHUNKED_WORKSPACE if plan.mlp_chunks > 1 else 1
+        weights = max(tree_bytes(inputs[0]) for _, inputs in layers.parts.stacks)
+        head = 2 * self.head(count, 1).bytes / plan.loss_chunks
+        if self.cell.splits_weights:
+            head += tree_bytes(layers.parts.head_inputs[0]) / self.cell.tensor_parallel
+        # Without accumulation, the head runs before the layers' gradients exist.
+        head -= gradient_bytes if count == 1 and not plan.updates_in_backward else 0
+        return max(block + weights / self.cell.tensor_parallel, head, 1)
+
+    def frame(self, plan: Plan) -> Frame:
+        """The frame of a plan whose microbatches are a number."""
+        count, fused = int(plan.microbatches), plan.updates_in_backward
+        layers, rates = self.layers(count), self.rates
+        params, optimizer, gradient = self._state(False, False)
+        timed = sorted(self._factors)
+        factor = float(np.interp(math.log(count), np.log(timed), [self._factors[n] for n in timed]))
+        blocks_s = layers.total(KEEP_ALL).seconds
+        if plan.mlp_chunks > 1:
+            whole, chunked = (layers.total(RECOMPUTE_ALL, n).seconds for n in (1, plan.mlp_chunks))
+            blocks_s += max(chunked - whole, self._chunked * whole, 0)
+        compute_s = factor * count * (blocks_s + self.head(count, plan.loss_chunks).seconds)
+        # Each microbatch reads and writes the sum of gradients, and the update all of the state.
+        compute_s += (2 * count * gradient + 2 * (params + optimizer)) / rates.memory_bandwidth
+        host_s = (3 * params + 2 * optimizer) / rates.host_bandwidth if plan.streamed else 0
+        rounds = 1 if fused or self.cell.sharding == "shard_map" else count
+        state = self._state(plan.fused_update, plan.streamed)
+        # A fused update holds the whole batch's input, output and gradient of a layer.
+        streams = 3 * count * max(layers.input_bytes) if fused and count > 1 else 0
+        return Frame(
+            Plan(**{name: getattr(plan, name) for name in FRAME_FIELDS}),
+            sum(state) + self._batch_bytes + streams,
+            self._workspace(plan, count, state[2]),
+            1 if fused else 1 / count,
+            Busy(compute_s, host_s, self._network_s(rounds)),
+            factor * self._recompute,
+        )
+
+    def frames(self, fields: dict[str, list[Any]]) -> Iterator[Frame]:
+        """Every combination of these values that could help."""
+        for values in itertools.product(*fields.values()):
+            plan = Plan(**dict(zip(fields, values, strict=True)))
+            if not (plan.fused_update and plan.streamed):
+                yield self.frame(plan)
+
+    @property
+    def has_host_memory(self) -> bool:
+        """Whether moving something to the host frees the device's memory."""
+        return bool(self.cell.target) or jax.default_backend() != "cpu"

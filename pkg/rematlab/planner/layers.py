@@ -1,0 +1,114 @@
+"""What one layer holds and takes under each choice, from its jaxpr and a roofline."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from rematlab.measure.flops import live
+from rematlab.measure.residuals import Parts, kept_rows
+from rematlab.measure.roofline import Busy, Rates, busy
+from rematlab.planner.solver import Point, pareto
+from rematlab.remat.policy import KEEP_ALL, checkpointed
+from rematlab.remat.trees import floats, tree_bytes
+from rematlab.spec.plan import BLOCK_INPUT, Choice
+from rematlab.workload import Block
+
+RECOMPUTE_ALL = Choice((), ())
+# Up to so many names, every subset is tried. Beyond, sets grow from the best few of each size.
+MAX_EXHAUSTIVE = 5
+BEAM = 2
+
+
+class Passes(NamedTuple):
+    """A block's forward and backward pass: the bytes kept between them by name, and their time."""
+
+    kept: dict[str, float]
+    seconds: float
+
+
+class Layers:
+    """The blocks of a workload, at one size of microbatch. Use it within `program.tracing()`."""
+
+    def __init__(self, parts: Parts, rates: Rates, tensor_parallel: int) -> None:
+        self.parts, self.rates, self._split = parts, rates, tensor_parallel
+        self.depths = [stack.layers for stack, _ in parts.stacks]
+        self.input_bytes = [tree_bytes(inputs[1]) for _, inputs in parts.stacks]
+        self._traced = functools.cache(self._trace)
+
+    def seconds(self, closed_jaxpr: Any) -> float:
+        """By the roofline."""
+        return busy(live(closed_jaxpr), self.rates, self._split).compute_s
+
+    @functools.cached_property
+    def forward_s(self) -> list[float]:
+        """For a layer of each stack."""
+        return [self.seconds(jax.make_jaxpr(s.block)(*inputs)) for s, inputs in self.parts.stacks]
+
+    def passes(self, block: Block, inputs: Any) -> Passes:
+        """For any function with a block's signature."""
+        recording = self.parts.recording(block, inputs)
+        params, x, shared, ctx = inputs
+        outs = recording.jaxpr.out_avals
+        y = recording.output.unflatten(outs[: recording.output.num_leaves])
+        pairs = zip(recording.residuals, recording.given, strict=True)
+        own = [var.aval for var, place in pairs if place is None]
+        backward = jax.make_jaxpr(recording.backward)(params, own, shared, ctx, floats(y))
+        # Tensor parallelism splits what is inside a block, and not its input and output.
+        whole = {str(list(leaf.shape)) for leaf in jax.tree.leaves(x)}
+        kept: dict[str, float] = {}
+        for row in kept_rows(recording):
+            size = row["bytes"] / (1 if row["shape"] in whole else self._split)
+            kept[row["name"]] = kept.get(row["name"], 0) + size
+        copying_s = 2 * sum(kept.values()) / self.rates.memory_bandwidth
+        return Passes(kept, self.seconds(recording.jaxpr) + self.seconds(backward) + copying_s)
+
+    def _trace(self, save: tuple[str, ...], chunks: int) -> list[Passes]:
+        return [
+            self.passes(checkpointed(stack.block, Choice(save, ()), chunks), inputs)
+            for stack, inputs in self.parts.stacks
+        ]
+
+    def each(self, choice: Choice, chunks: int = 1) -> list[Point]:
+        """The device's bytes and the time, for a layer of each stack."""
+        names = {*choice.save, *choice.offload} - {BLOCK_INPUT}
+        points = []
+        for kept, seconds in self._traced(tuple(sorted(names)), chunks):
+            moved = sum(kept.get(name, 0) for name in choice.offload)
+            link_s = 2 * moved / self.rates.host_bandwidth
+            points.append(Point(sum(kept.values()) - moved, Busy(seconds, link_s).step_s))
+        return points
+
+    def total(self, choice: Choice, chunks: int = 1) -> Point:
+        """The same for all layers together."""
+        pairs = list(zip(self.depths, self.each(choice, chunks), strict=True))
+        return Point(
+            sum(n * p.bytes for n, p in pairs), sum(n * p.seconds for n, p in pairs), choice
+        )
+
+    def _subsets(self) -> Iterator[tuple[str, ...]]:
+        base = self.total(RECOMPUTE_ALL)
+        names = [n for n in self.parts.names() if self.total(Choice((n,), ())).bytes > base.bytes]
+        level: list[tuple[str, ...]] = [()]
+        while level:
+            yield from level
+            if len(names) > MAX_EXHAUSTIVE and level != [()]:
+                points = (self.total(Choice(save, ())) for save in level)
+                best = sorted(
+                    points, key=lambda p: (p.seconds - base.seconds) / max(p.bytes - base.bytes, 1)
+                )
+                level = [point.what.save for point in best[:BEAM]]
+            level = sorted({tuple(sorted({*s, n})) for s in level for n in names if n not in s})
+
+    def choices(self, offload: bool) -> list[Choice]:
+        """The choices that no other beats in both memory and time."""
+        found = [KEEP_ALL]
+        for names in self._subsets():
+            movable = (*names, BLOCK_INPUT) if offload else ()
+            for count in range(len(movable) + 1):
+                # Of very many names, only some neighbouring ones are moved together.
+                for moved in itertools.islice(itertools.combinations(movable, count), 20):
+                    found.append(Choice(tuple(n for n in names if n not in moved), moved))
+        return [point.what for point in pareto(map(self.total, found))]

@@ -1,0 +1,138 @@
+"""The plans that are searched: frames, and in each the points that are worth having."""
+
+import math
+from typing import Any, NamedTuple
+
+from rematlab.planner.costs import MLP_CHUNKS, CostModel, Frame
+from rematlab.planner.layers import RECOMPUTE_ALL, Layers
+from rematlab.planner.solver import Point, best_ranges, pareto
+from rematlab.remat.binomial import extra_steps
+from rematlab.remat.chunks import sequence_length
+from rematlab.remat.policy import KEEP_ALL
+from rematlab.remat.trees import floats
+from rematlab.spec.errors import Unsupported
+from rematlab.spec.plan import Choice, Plan
+from rematlab.train.optimizer import couples_layers, optimizer_of
+from rematlab.workload import Reversible
+
+MAX_MICROBATCH_COUNTS = 8
+LOSS_CHUNKS = (4, 16, 64)
+MIN_CHUNK_POSITIONS = 16
+MAX_SNAPSHOTS = 32
+MAX_CUTS = 128
+
+
+class Family(NamedTuple):
+    """Plans whose compiled programs are alike, and so need about the same workspace."""
+
+    frame: Frame
+    schedule: str
+    points: list[Point]
+
+    def plan(self, point: Point) -> Plan:
+        return self.frame.plan.replace(**point.what | {"name": "auto"})
+
+
+def point_of(layers: Layers, plan: Plan) -> Point:
+    """What a plan's layers hold for the whole batch, and the time that they add to `none`."""
+    held = seconds = 0.0
+    for index, depth in enumerate(layers.depths):
+        one_input, forward_s = layers.input_bytes[index], layers.forward_s[index]
+        costs = [layers.each(choice)[index] for choice in plan.choices(depth)]
+        extra_s = sum(cost.seconds for cost in costs) - depth * layers.each(KEEP_ALL)[index].seconds
+        if plan.schedule == "reversible":
+            held, seconds = held + one_input, seconds + depth * forward_s
+        elif plan.snapshots:
+            held += one_input * min(plan.snapshots + 1, depth)
+            seconds += (extra_steps(depth, plan.snapshots) + 1) * forward_s
+        else:
+            length = math.isqrt(depth - 1) + 1 if plan.schedule == "sqrt" else depth
+            segments = (depth - 1) // length
+            held += segments * one_input + sum(cost.bytes for cost in costs[-length:])
+            seconds += extra_s + segments * length * forward_s
+    fields = plan.model_dump(exclude_defaults=True)
+    return Point(held, seconds, fields)
+
+
+def _by_layer(layers: Layers, choices: list[Choice]) -> list[Point]:
+    """Ranges are counted from the end, where the layers that keep most go: those are freed first."""
+    depth, choices = max(layers.depths), choices[::-1]
+    stride = -(-depth // MAX_CUTS)
+
+    def cost(choice: Choice, start: int) -> Point:
+        counts = [min(max(n - start, 0), stride) for n in layers.depths]
+        rows = list(zip(counts, layers.each(choice), layers.each(KEEP_ALL), strict=True))
+        extra_s = sum(n * (own.seconds - plain.seconds) for n, own, plain in rows)
+        return Point(sum(n * own.bytes for n, own, _ in rows), extra_s)
+
+    def fields(ranges: list[tuple[int, int]]) -> dict[str, Any]:
+        if len(set(layers.depths)) == 1:
+            ranges = sorted(ranges)
+        (last, count), first = ranges[0], ranges[-1][0]
+        rule = {"start": -count * stride} | choices[last]._asdict()
+        return choices[first]._asdict() | ({"layers": [rule]} if first != last else {})
+
+    costs = [[cost(choice, start) for start in range(0, depth, stride)] for choice in choices]
+    return [point._replace(what=fields(list(point.what))) for point in best_ranges(costs)]
+
+
+def points_by_schedule(model: CostModel) -> dict[str, list[Point]]:
+    """For each schedule that the model allows, its Pareto front. Uniform plans have their own."""
+    layers = model.layers(1)
+    choices = layers.choices(model.has_host_memory)
+    plans = {
+        "uniform": [Plan(**choice._asdict()) for choice in choices],
+        "sqrt": [Plan(schedule="sqrt", save=c.save) for c in choices if not c.offload],
+        "binomial": [
+            Plan(schedule="binomial", snapshots=count)
+            for count in range(1, min(max(layers.depths) - 1, MAX_SNAPSHOTS))
+        ],
+    }
+    if all(isinstance(stack.block, Reversible) for stack, _ in layers.parts.stacks):
+        plans["reversible"] = [Plan(schedule="reversible")]
+    points = {
+        name: pareto(point_of(layers, plan) for plan in group) for name, group in plans.items()
+    }
+    return points | {"by layer": [p for p in _by_layer(layers, choices) if "layers" in p.what]}
+
+
+def frame_fields(model: CostModel, accumulate: bool) -> dict[str, list[Any]]:
+    """The values of each frame's field that this model, optimizer and backend allow."""
+    workload, layers = model.program.workload, model.layers(1)
+    counts = [n for n in range(1, min(model.per_device, 2**16) + 1) if model.per_device % n == 0]
+    last = min(len(counts), MAX_MICROBATCH_COUNTS) - 1
+    counts = [counts[i * (len(counts) - 1) // max(last, 1)] for i in range(last + 1)]
+    most_chunks = sequence_length(layers.parts.head_inputs[1]) // MIN_CHUNK_POSITIONS
+    block_bytes = max(point.bytes for point in layers.each(KEEP_ALL))
+    loss_chunks = [1] + [
+        count
+        for before, count in zip((1, *LOSS_CHUNKS), LOSS_CHUNKS, strict=False)
+        if workload.positionwise_head and count <= most_chunks
+        if 2 * model.head(1, 1).bytes / before > block_bytes / 2
+    ]
+    try:
+        can_chunk = most_chunks >= MLP_CHUNKS and bool(layers.each(RECOMPUTE_ALL, MLP_CHUNKS))
+    except Unsupported:
+        can_chunk = False
+    params = floats(model.program.step.state_shapes.params)
+    can_fuse = not couples_layers(workload.optimizer or optimizer_of(model.cell), params)
+    return {
+        "microbatches": counts if accumulate else [1],
+        "mlp_chunks": [1, MLP_CHUNKS][: 1 + can_chunk],
+        "loss_chunks": loss_chunks,
+        "fused_update": [False, True][: 1 + can_fuse],
+        "streamed": [False, True][: 1 + (can_fuse and model.has_host_memory)],
+    }
+
+
+def families(model: CostModel, accumulate: bool = True) -> list[Family]:
+    """The whole space."""
+    fields = frame_fields(model, accumulate)
+    model.time_blocks(fields["microbatches"], len(fields["mlp_chunks"]) > 1)
+    points = points_by_schedule(model)
+    return [
+        Family(frame, schedule, front)
+        for frame in model.frames(fields)
+        for schedule, front in points.items()
+        if front
+    ]
