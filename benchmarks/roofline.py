@@ -17,10 +17,13 @@ import jax.numpy as jnp
 
 from benchmarks.contenders import LARGE, Contender, cell_of, large_matmul, ours
 from benchmarks.race import race, use_pooled_allocator
-from rematlab.measure.compiling import analyse
+from rematlab.measure.collectives import transfers
+from rematlab.measure.compiler import compile_traced
 from rematlab.measure.flops import live
+from rematlab.measure.hlo import Module
 from rematlab.measure.program import Program
-from rematlab.measure.roofline import Rates, busy
+from rematlab.measure.roofline import Rates, busy, estimate
+from rematlab.models.attention import STAND_IN_SCOPE
 
 
 def _mpt(name: str, layers: int, width: int, heads: int) -> dict[str, Any]:
@@ -58,8 +61,8 @@ def _report(lines: list[tuple[str, float, float]], truth: str) -> None:
     errors = [estimated / real - 1 for _, real, estimated in lines]
     for (name, real, estimated), error in zip(lines, errors, strict=True):
         print(f"| {name} | {real:.3f} | {estimated:.3f} | {error:+.0%} |")
-    sizes = list(map(abs, errors))
-    print(f"\nMedian error {statistics.median(sizes):.0%}, largest {max(sizes):.0%}.")
+    typical = statistics.fmean(error**2 for error in errors) ** 0.5
+    print(f"\nRoot mean square error {typical:.0%}, largest {max(map(abs, errors)):.0%}.")
 
 
 def against_published() -> None:
@@ -71,7 +74,11 @@ def against_published() -> None:
         plan = {"name": policy, "microbatches": micro}
         cell = cell_of(models=model, policies=plan, optimizer="adamw", **where, **shape)
         name = f"{cell.model.name}, {policy}, {devices} × {target}, {batch} × {tokens}"
-        lines.append((name, batch * tokens / rate, analyse(Program(cell)).row["estimated_step_s"]))
+        program = Program(cell)
+        sent = transfers(Module(compile_traced(program.traced).executable.as_text()), devices)
+        # Every one of these runs had a fused attention kernel. On a TPU, our own step has none.
+        scope = "blockwise" if "tpu" in target else STAND_IN_SCOPE
+        lines.append((name, batch * tokens / rate, estimate(program, sent, scope).step_s))
     _report(lines, "published")
 
 

@@ -19,7 +19,7 @@ rule cell:
 
 rule compile:
     input:
-        ancient(rules.cell.output[0]),
+        ancient(lambda wildcards: grid.before_compile(wildcards.cell)),
     output:
         grid.in_cell("compile.parquet"),
     log:
@@ -36,6 +36,17 @@ rule compile:
     shell:
         "{params.python:q} -Pm rematlab.measure.supervisor "
         "{output:q} {params.cache:q} {params.timeout_s} {input:q}"
+
+
+use rule compile as plan with:
+    input:
+        ancient(rules.cell.output[0]),
+    output:
+        grid.in_cell("plan.parquet"),
+    log:
+        grid.in_cell("plan.log"),
+    resources:
+        host_share=lambda wildcards: grid.plan_share(wildcards.cell),
 
 
 use rule compile as check with:

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 import rematlab
-from rematlab.cli.flags import Json, Model, cell_from_flags, option, with_cell_flags
+from rematlab.cli.flags import Json, Model, option, source_of, with_cell_flags
 from rematlab.spec.catalog import POLICIES
-from rematlab.spec.errors import InputError, Unsupported
+from rematlab.spec.config import load_config
+from rematlab.spec.errors import InputError, NothingFits, Unsupported
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -82,7 +83,52 @@ def inspect(
     """Show what a policy saves and recomputes, and where the memory goes. Only compiles."""
     from rematlab.cli.inspect import inspect_cell
 
-    inspect_cell(cell_from_flags(model, policy, flags), jaxpr, as_json)
+    inspect_cell(load_config([source_of(model, policy, flags)]).cells[0], jaxpr, as_json)
+
+
+@app.command()
+@with_cell_flags
+def plan(
+    model: Model,
+    budget: Annotated[
+        str | None, option("Per device. By default, what JAX may use.", "SIZE")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A plan file; with --frontier, a folder.")
+    ] = None,
+    max_batch: Annotated[
+        bool, typer.Option("--max-batch", help="Find the largest batch that fits in one pass.")
+    ] = False,
+    frontier: Annotated[
+        bool, typer.Option("--frontier", help="Find the whole curve of memory against time.")
+    ] = False,
+    as_json: Json = False,
+    **flags: str | None,
+) -> None:
+    """Find the fastest plan whose compiled peak fits. Exits 1 if none does."""
+    from rematlab.cli.plan import plan_cell
+
+    if max_batch and (frontier or flags["batch_size"] or flags["per_device_batch_size"]):
+        raise InputError("--max-batch: chooses the batch. Remove --frontier and any batch size")
+    if budget and flags["memory_limit"]:
+        raise InputError("--budget: is another name for --memory-limit. Give one of them")
+    source = source_of(model, "full", flags | {"memory_limit": budget or flags["memory_limit"]})
+    question = "largest_batch" if max_batch else "frontier" if frontier else "fastest"
+    plan_cell(load_config([source]).cells[0], source, question, output, as_json)
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, typer.Argument(help="A results folder.")],
+    after: Annotated[Path, typer.Argument(help="A later one.")],
+    metric: Annotated[str, option(("memory", "time", "all"))] = "all",
+    tolerance: Annotated[str, option("Smaller changes are ignored.", "SHARE")] = "3%",
+    as_json: Json = False,
+) -> None:
+    """List the cells whose memory or time really changed. Exits 1 on a regression."""
+    from rematlab.cli.compare import compare_folders
+
+    raise typer.Exit(int(compare_folders(before, after, metric, tolerance, as_json)))
 
 
 def main() -> None:
@@ -92,6 +138,8 @@ def main() -> None:
     except (InputError, Unsupported) as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+    except NothingFits as error:
+        sys.exit(f"Error: {error}.")
     except OSError as error:
         if error.filename is None:
             raise

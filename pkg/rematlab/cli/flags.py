@@ -8,7 +8,7 @@ import typer
 
 from rematlab.spec.catalog import MODELS
 from rematlab.spec.cell import DTYPES, KERNELS, OPTIMIZERS, SHARDINGS, Cell
-from rematlab.spec.config import Source, load_config
+from rematlab.spec.config import Source
 from rematlab.spec.errors import located
 from rematlab.spec.model import model_to_dict
 from rematlab.spec.target import TARGETS
@@ -58,14 +58,14 @@ def with_cell_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def cell_from_flags(model: str, policy: str, flags: dict[str, str | None]) -> Cell:
-    """The one cell that a command line describes, validated as a config would be."""
+def source_of(model: str, policy: str, flags: dict[str, str | None]) -> Source:
+    """A command line as the config of one cell."""
     values: dict[str, Any] = {}
     for key, text in (flags | {"models": model, "policies": policy}).items():
         if text is not None:
             with located(key):
                 values[key] = parse_yaml(text) if text.lstrip().startswith("{") else text
-    return load_config([Source("command line", values)]).cells[0]
+    return Source("command line", values)
 
 
 def assumed(cell: Cell) -> str:

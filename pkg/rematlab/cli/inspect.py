@@ -8,6 +8,8 @@ from rematlab.cli.terminal import print_table
 from rematlab.cli.with_jax import jax_for
 from rematlab.results.collect import settings_row
 from rematlab.spec.cell import Cell
+from rematlab.spec.errors import InputError
+from rematlab.spec.plan import AUTO
 from rematlab.spec.units import format_bytes, format_seconds
 
 MAX_TENSORS = 25
@@ -41,6 +43,8 @@ def _facts(cell: Cell, with_jaxpr: bool) -> dict[str, Any]:
 
 def inspect_cell(cell: Cell, with_jaxpr: bool, as_json: bool) -> None:
     """Print a cell's settings, memory, saved tensors and recomputed work."""
+    if cell.plan == AUTO:
+        raise InputError("--policy: auto is a search. Run `rematlab plan -o FILE`, and name that")
     with jax_for(cell):
         facts = _facts(cell, with_jaxpr)
     if as_json:

@@ -19,7 +19,7 @@ def _workflow_root() -> Path:
     return PACKAGE / "_bundled" if (PACKAGE / "_bundled").is_dir() else PACKAGE.parents[1]
 
 
-def _portable(source: Source) -> dict[str, Any]:
+def portable(source: Source) -> dict[str, Any]:
     """The config for use inside the results folder, where its relative paths would be wrong."""
 
     def absolute(key: str, entry: Any) -> Any:
@@ -45,11 +45,11 @@ def run_grid(config_path: Path, output: Path | None, snakemake_args: list[str]) 
     source = Source.file(config_path)
     options = load_config([source]).options
     folder = Path(output or options.output).expanduser().absolute()
-    text = json.dumps(_portable(source), ensure_ascii=False)
-    portable = folder / files.STATE / f"config-{digest(text)}.json"
-    files.write_text(portable, text)
+    text = json.dumps(portable(source), ensure_ascii=False)
+    copy = folder / files.STATE / f"config-{digest(text)}.json"
+    files.write_text(copy, text)
     root = _workflow_root()
-    command = [sys.executable, "-Pm", "snakemake", "--configfile", portable, "--cores", "all"]
+    command = [sys.executable, "-Pm", "snakemake", "--configfile", copy, "--cores", "all"]
     command += ["--snakefile", root / "workflow" / "Snakefile", "--directory", folder]
     command += ["--workflow-profile", root / "profiles" / "default", "--nolock", *snakemake_args]
     os.execv(sys.executable, list(map(str, command)))

@@ -24,6 +24,7 @@ _SOURCES = {
         *(f"measure/{name}.py" for name in ("absent", "collectives", "compiler", "hlo")),
         *(f"measure/{name}.py" for name in ("kernels", "roofline", "timeline")),
     ),
+    "plan": ("planner/*.py",),
     "check": ("measure/gradients.py", "measure/memory.py"),
     "time": ("measure/timing.py",),
     "collect": (

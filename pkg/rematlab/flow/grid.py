@@ -17,6 +17,7 @@ from rematlab.results import files
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Config
 from rematlab.spec.model import ModelSpec
+from rematlab.spec.plan import AUTO
 
 # The units of the resource `host_share` that one host has.
 WHOLE_HOST = 1000
@@ -37,7 +38,11 @@ class Grid:
         self.options = config.options
         self.output = Path(config.options.output).expanduser()
         code = fingerprint("compile")
-        self.cells = {_folder_name(cell, cell.to_json(), code): cell for cell in config.cells}
+        codes = {False: code, True: code + fingerprint("plan")}
+        self.cells = {
+            _folder_name(cell, cell.to_json(), codes[cell.plan == AUTO]): cell
+            for cell in config.cells
+        }
         self.check_record = f"check-{fingerprint('check')}.parquet"
         self.time_record = f"time-{fingerprint('time')}-{{round}}.parquet"
         self._started = time.time()
@@ -87,6 +92,16 @@ class Grid:
     def cell_text(self, cell: str) -> str:
         """The content of a cell's JSON file."""
         return self.cells[cell].to_json()
+
+    def before_compile(self, cell: str) -> str:
+        """The file that says which plan to compile."""
+        return self.in_cell(
+            files.PLANNED if self.cells[cell].plan == AUTO else files.CELL_FILE, cell
+        )
+
+    def plan_share(self, cell: str) -> int:
+        """How much of the host the planner takes. For local hardware it times things."""
+        return self.compile_share(cell) if self.cells[cell].target else WHOLE_HOST
 
     def compile_share(self, cell: str) -> int:
         """How much of the host a compile job takes. Compiling for a GPU runs kernels on it."""

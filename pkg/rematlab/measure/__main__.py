@@ -11,6 +11,7 @@ from rematlab.results.store import read_rows
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Options
 from rematlab.spec.errors import InputError
+from rematlab.spec.plan import AUTO
 
 
 def measure_cell(cell: Cell, options: Options) -> None:
@@ -23,12 +24,13 @@ def measure_cell(cell: Cell, options: Options) -> None:
     check = "check.parquet" if options.measure and not cell.target else None
     rounds = [f"time-{n + 1}.parquet" for n in range(options.rounds)] if check else []
     stages = [("compile", files.COMPILED), ("check", check), *(("time", name) for name in rounds)]
+    stages = [("plan", files.PLANNED)] * (cell.plan == AUTO) + stages
     done: list[Path] = []
     for stage, name in stages:
         if name:
             cache = output / files.STATE / "cache"
-            print(supervise(stage, folder / name, cache, options.timeout_s, done[:2]))
-            done.append(folder / name)
+            print(supervise(stage, folder / name, cache, options.timeout_s, done))
+            done += [folder / name] * (stage != "time")
     collect([CellFiles(folder, check, rounds)], output)
 
 

@@ -1,5 +1,6 @@
 """What a machine has, found out without JAX."""
 
+import ctypes
 import os
 import platform
 from importlib import metadata
@@ -70,6 +71,14 @@ def memory_bytes() -> int:
                 if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
                     limits.append(int(text))
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc pool this process's memory, as it does in the grid's timed jobs."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def has_nvidia_gpu() -> bool:

@@ -32,6 +32,7 @@ class Rates(NamedTuple):
     host_bandwidth: float
     launch_s: float = LAUNCH_S
     link_bandwidth: float | None = None
+    fused_scope: str = STAND_IN_SCOPE
 
 
 class Busy(NamedTuple):
@@ -70,7 +71,7 @@ def busy(jaxpr: Any, rates: Rates, tensor_parallel: int = 1, weight_shards: int 
         flops_s = kernel.flops / rates.flops.get(kernel.element_bytes, rates.flops[4])
         if kernel.to_host:
             host_s += share * kernel.bytes / rates.host_bandwidth
-        elif STAND_IN_SCOPE in kernel.scope:
+        elif rates.fused_scope in kernel.scope:
             # The real kernel keeps its scores on the chip.
             compute_s += share * flops_s / ATTENTION_SHARE
         else:
@@ -101,10 +102,17 @@ def one_share(program: Program) -> Program:
     return Program(share, program.workload, devices=jax.local_devices()[:1])
 
 
-def estimate(program: Program, transfers: Iterable[Transfer]) -> Busy:
-    """The step on its cell's target."""
+def estimate(
+    program: Program, transfers: Iterable[Transfer], fused_scope: str = STAND_IN_SCOPE
+) -> Busy:
+    """The step on its cell's target. Work under `fused_scope` counts as one fused kernel."""
     cell = program.cell
     assert cell.target
     jaxpr = live(one_share(program).traced.jaxpr)
-    own = busy(jaxpr, rates_of(cell.target), cell.tensor_parallel, cell.weight_shards)
+    own = busy(
+        jaxpr,
+        rates_of(cell.target)._replace(fused_scope=fused_scope),
+        cell.tensor_parallel,
+        cell.weight_shards,
+    )
     return own._replace(network_s=network_seconds(transfers, cell))

@@ -55,7 +55,11 @@ def _environment(stage: str, cell: Cell, upstream: Row) -> dict[str, str]:
     # Snakemake caps thread pools at the job's `threads`, and a timed job has the whole host.
     variables = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     variables |= cell_environment(cell)
-    if stage != "compile" and upstream["platform"] == "cpu" and platform.libc_ver()[0] == "glibc":
+    if (
+        stage in ("check", "time")
+        and upstream["platform"] == "cpu"
+        and platform.libc_ver()[0] == "glibc"
+    ):
         has_room = POOL_GROWTH * upstream["peak_bytes"] * cell.devices < host.memory_bytes()
         tunables = RETURNING_ALLOCATOR if stage == "check" else POOLED_ALLOCATOR if has_room else ""
         own = os.environ.get("GLIBC_TUNABLES")
@@ -118,7 +122,7 @@ def _news(stage: str, rows: list[Row]) -> str:
     row = rows[0]
     if "reason" in row:
         return f"{row['status']}: {row['reason']}"
-    if stage == "compile":
+    if stage in ("plan", "compile"):
         return format_bytes(row["peak_bytes"])
     if stage == "check":
         return f"gradient error {row['grad_error']:.1e}" if "grad_error" in row else row["warnings"]
@@ -133,11 +137,11 @@ def supervise(
     cell = Cell.read(folder / files.CELL_FILE)
     upstream = {k: v for path in upstream_records for k, v in read_rows(path)[0].items()}
     if upstream.get("status", "ok") not in schema.FITS:
-        write_rows(record, [{key: upstream[key] for key in ("status", "reason")}], schema.RECORD)
+        write_rows(record, [upstream], schema.RECORD)
         return ""
-    arguments = (stage, folder, record, cache)
-    command = [sys.executable, "-P", "-m", "rematlab.measure.worker", *map(str, arguments)]
-    with _host_lock(alone=stage == "time"):
+    worker = "rematlab.planner.worker" if stage == "plan" else "rematlab.measure.worker"
+    command = [sys.executable, "-Pm", worker, *map(str, (stage, folder, record, cache))]
+    with _host_lock(alone=stage == "time" or (stage == "plan" and not cell.target)):
         # A job that outlived a killed run may have finished this while we waited.
         if not record.exists():
             failure = _failure(command, _environment(stage, cell, upstream), record, timeout_s)

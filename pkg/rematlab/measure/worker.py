@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -26,6 +27,8 @@ from rematlab.results.store import Row, read_rows, write_rows
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.units import format_bytes
+
+Work = Callable[[str, Cell, Path, Path], list[Row]]
 
 
 def _use_cache(folder: Path | str) -> None:
@@ -58,17 +61,20 @@ def _check(cell: Cell, compiled: Row) -> list[Row]:
     return [row | check_gradients(cell, compiled["budget_bytes"], capacity)]
 
 
-def run_stage(stage: str, folder: Path, cache: Path) -> list[Row]:
-    """A stage's record. Not fitting and not being supported are records too."""
-    cell = Cell.read(folder / files.CELL_FILE)
+def _measure(stage: str, cell: Cell, folder: Path, cache: Path) -> list[Row]:
     cache.mkdir(parents=True, exist_ok=True)
+    if stage == "compile":
+        return _compile(cell, folder, cache)
+    _use_cache(cache)
+    if stage == "check":
+        return _check(cell, read_rows(folder / files.COMPILED)[0])
+    return time_steps(Program(cell))
+
+
+def _record(work: Work, stage: str, cell: Cell, folder: Path, cache: Path) -> list[Row]:
+    """Not fitting and not being supported are records too."""
     try:
-        if stage == "compile":
-            return _compile(cell, folder, cache)
-        _use_cache(cache)
-        if stage == "check":
-            return _check(cell, read_rows(folder / files.COMPILED)[0])
-        return time_steps(Program(cell))
+        return work(stage, cell, folder, cache)
     except Unsupported as error:
         failure = {"status": "unsupported", "reason": str(error)}
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -100,18 +106,18 @@ def _die_with_supervisor() -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
-    # This process is short, and tracing keeps the garbage collector busy for no gain.
-    gc.disable()
+def serve(work: Work) -> None:
+    """Do the stage that the command line names, write its record, and end the process."""
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
-    stage_name, *paths = sys.argv[1:]
-    cell_folder, record, cache_folder = map(Path, paths)
-    if Cell.read(cell_folder / files.CELL_FILE).model.family != "user":
+    stage, *paths = sys.argv[1:]
+    folder, record, cache = map(Path, paths)
+    cell = files.read_cell(folder)
+    if cell.model.family != "user":
         sys.meta_path.insert(0, _NoPandas())
     try:
-        rows = run_stage(stage_name, cell_folder, cache_folder)
+        rows = _record(work, stage, cell, folder, cache)
     except Exception as error:
-        shown = user_traceback(error, Cell.read(cell_folder / files.CELL_FILE))
+        shown = user_traceback(error, cell)
         if not shown and not isinstance(error, InputError):
             raise
         print(shown or error, flush=True)
@@ -120,3 +126,9 @@ if __name__ == "__main__":
     sys.stdout.flush()
     # Unloading JAX is slow, and nothing is left to save.
     os._exit(0)
+
+
+if __name__ == "__main__":
+    # This process is short, and tracing keeps the garbage collector busy for no gain.
+    gc.disable()
+    serve(_measure)

@@ -1,13 +1,13 @@
 """What to say when no plan fits."""
 
 from rematlab.measure.compiling import state_row
-from rematlab.planner.search import Trial, summary
+from rematlab.planner.search import Trial
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.units import format_bytes
 
 
 def nothing_fits(least: Trial, budget_bytes: int) -> NothingFits:
-    """The least that was found, what takes it, and the changes that would lower its largest parts."""
+    """The least that was found, what takes it, and the changes that would lower it most."""
     cell, row, peak = least.program.cell, state_row(least.program), least.compiled.peak_bytes
     params, optimizer, gradients = (
         row[f"{part}_bytes"] for part in ("param", "optimizer", "gradient")
@@ -26,8 +26,8 @@ def nothing_fits(least: Trial, budget_bytes: int) -> NothingFits:
     }
     best = sorted((item for item in changes.items() if item[1] > 0), key=lambda item: -item[1])[:4]
     return NothingFits(
-        f"Nothing fits in {format_bytes(budget_bytes)}. The least found is {format_bytes(peak)} "
-        f"({summary(least.plan)}): "
+        f"no plan fits in {format_bytes(budget_bytes)}. The least found is {format_bytes(peak)} "
+        f"({least.plan.describe()}): "
         + ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
         + ". What would help, by count: "
         + "; ".join(f"{change} saves up to {format_bytes(size)}" for change, size in best),

@@ -31,7 +31,7 @@ from rematlab.train.passes import head_block
 MLP_CHUNKS = 4
 MAX_TIMED_BLOCK_S = 2
 # A layer's backward pass works in about this many times what `none` keeps for it.
-WORKSPACE_FACTOR = 2.5
+WORKSPACE_FACTOR = 3
 CHUNKED_WORKSPACE = 0.8
 # Each feature beyond one list of names counts as this much slower, so that ties go to simple plans.
 FEATURE_PENALTY = 0.003

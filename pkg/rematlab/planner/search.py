@@ -3,7 +3,6 @@
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from rematlab.measure.compiler import Compiled, compile_traced
 from rematlab.measure.environment import capacity_bytes
@@ -17,7 +16,7 @@ from rematlab.spec.units import format_bytes
 # A plan is compiled only if it is rated this much faster than the best that is known to fit.
 WORTH_COMPILING = 0.02
 # A family that was never compiled gets the benefit of the doubt.
-OPTIMISM = 0.85
+OPTIMISM = 0.92
 MAX_COMPILES = 16
 LEAST_TRIES = 3
 
@@ -56,22 +55,6 @@ class Trial(Proposal):
         return self.compiled.peak_bytes - self.family.frame.bytes(self.point)
 
 
-def summary(plan: Plan) -> str:
-    """A plan in a few words."""
-
-    def listed(verb: str, names: Any) -> list[str]:
-        return [f"{verb} {', '.join(names)}"] if names else []
-
-    def keeps(part: Any) -> str:
-        words = listed("keep", part.save) + listed("offload", part.offload)
-        return " and ".join(words) or "recompute each block"
-
-    parts = [keeps(plan)] * (plan.schedule in ("layerwise", "sqrt"))
-    parts += [f"in the last {-rule.start} layers {keeps(rule)}" for rule in plan.layers]
-    fields = plan.model_dump(exclude_defaults=True, exclude={"name", "save", "offload", "layers"})
-    return "; ".join(parts + [key if v is True else f"{key} {v}" for key, v in fields.items()])
-
-
 class Search:
     """One cell's space, and all that has been compiled of it, for any number of budgets."""
 
@@ -102,9 +85,18 @@ class Search:
         if not self.trials:
             return frame.workspace_bytes
         nearest = min(reversed(self.trials), key=distance)
-        if nearest.family is family:
+        other = nearest.family
+        # Chunks of a head that is not the peak change nothing.
+        alike = (
+            frame.plan.model_copy(update={"loss_chunks": other.frame.plan.loss_chunks})
+            == other.frame.plan
+        )
+        if alike and (family.schedule, frame.workspace_bytes) == (
+            other.schedule,
+            other.frame.workspace_bytes,
+        ):
             return nearest.workspace_bytes
-        ratio = nearest.workspace_bytes / nearest.family.frame.workspace_bytes
+        ratio = nearest.workspace_bytes / other.frame.workspace_bytes
         return OPTIMISM * max(ratio, 0) * frame.workspace_bytes
 
     def _untried(self, family: Family, points: list[Point]) -> list[Point]:
@@ -147,7 +139,7 @@ class Search:
 
     def compile(self, proposal: Proposal) -> Trial:
         """Compile a plan's whole step, and learn from it."""
-        self._say(f"Compile {len(self.trials) + 1}: {summary(proposal.plan)}")
+        self._say(f"Compile {len(self.trials) + 1}: {proposal.plan.describe()}")
         program = self.program.under(proposal.plan)
         trial = Trial(proposal.family, proposal.point, program, compile_traced(program.traced))
         self._say(f"  needs {format_bytes(trial.compiled.peak_bytes)}")

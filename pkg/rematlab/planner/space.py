@@ -55,7 +55,7 @@ def point_of(layers: Layers, plan: Plan) -> Point:
 
 
 def _by_layer(layers: Layers, choices: list[Choice]) -> list[Point]:
-    """Ranges are counted from the end, where the layers that keep most go: those are freed first."""
+    """Ranges count from the end. The layers that keep most go there, and are freed first."""
     depth, choices = max(layers.depths), choices[::-1]
     stride = -(-depth // MAX_CUTS)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rematlab.measure.environment import environment_row
+from rematlab.measure.host import keep_freed_memory
 from rematlab.measure.worker import serve
 from rematlab.planner.planning import fastest
 from rematlab.results import files
@@ -12,10 +13,11 @@ from rematlab.spec.errors import NothingFits
 
 
 def _plan(_: str, cell: Cell, folder: Path, __: Path) -> list[Row]:
+    keep_freed_memory()
     try:
         planned = fastest(cell, print)
     except NothingFits as error:
-        reason = f"fits under no plan. {error}".replace(" Nothing fits in", " The limit is")
+        reason = str(error)
         row = {"status": "oom", "reason": reason, "peak_bytes": error.peak_bytes}
         return [environment_row(cell) | row]
     files.write_text(folder / files.PLAN, planned.plan.to_yaml())

@@ -18,6 +18,7 @@ from rematlab.report.canvas import (
     short,
 )
 from rematlab.results.answer import cost_column, pareto_front, scenarios
+from rematlab.results.schema import FITS
 
 PARTS = {
     "parameters": "param_bytes",
@@ -31,12 +32,12 @@ _HOLLOW: dict[str, Any] = {"marker": "o", "color": "0.4", "markerfacecolor": "no
 
 def sized(summary: pd.DataFrame) -> pd.DataFrame:
     """The rows that have the compiler's memory, and whose gradient was not found wrong."""
-    known = summary["peak_bytes"].notna() & summary["status"].ne("wrong")
+    known = summary["params"].notna() & summary["status"].ne("wrong")
     return summary[known].reset_index(drop=True)
 
 
-def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any]) -> bool:
-    """Returns whether some point is hollow."""
+def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any], curve: Any = None) -> bool:
+    """Joins the front of `curve`, or of all rows. Returns whether some point is hollow."""
     cost = cost_column(rows)
     if cost == "peak_bytes":
         ax.text(0.5, 0.5, "no time and no FLOPs are known", ha="center")
@@ -46,7 +47,7 @@ def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any]) -> bool:
     per_unit = 1e-3 if timed and rows[cost].max() < 1 else 1
     xs = rows["peak_bytes"] / scale
     ys = rows[cost] / (per_unit if timed else rows["model_flops"])
-    front = pareto_front(rows).index
+    front = pareto_front(rows if curve is None else curve).index
     ax.step(xs[front], ys[front], where="post", color="0.55", linewidth=1, zorder=1)
     hollow = rows["status"].eq("oom") | rows["comparable"].eq(False)
     for index, row in rows.iterrows():
@@ -55,7 +56,7 @@ def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any]) -> bool:
             ends = row["step_s_low"] / per_unit, row["step_s_high"] / per_unit
             ax.vlines(xs[index], *ends, color=style["color"], linewidth=1.2, alpha=0.7)
         ax.plot(xs[index], ys[index], markersize=7, **style)
-    if len(rows) > 6:
+    if len(rows) > 6 and curve is None:
         for place, index in enumerate(front[:12]):
             offset = (4, -14 - 10 * (place % 3))
             name, point = short(rows.loc[index, "policy"], 24), (xs[index], ys[index])
@@ -95,6 +96,29 @@ def pareto_panels(groups: list[tuple[str, pd.DataFrame]], summary: pd.DataFrame)
         front = {"Pareto front": {"color": "0.55", "linestyle": "-"}} if groups else {}
         note = {"too large, or saves nothing here": _HOLLOW} if any(hollow) else {}
         add_legend(figure, front | note | shown)
+    return figure
+
+
+def frontier_groups(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """The scenarios that have plans of the planner's, with all their memory limits together."""
+    rows = sized(summary).assign(memory_limit=None)
+    rows = rows[rows["status"].isin(FITS)].assign(
+        policy=lambda r: r["policy"].str.replace(r"^auto \d+$", "auto", regex=True)
+    )
+    groups = (
+        (title, group.drop_duplicates(["policy", "plan"])) for title, group in scenarios(rows)
+    )
+    return [(title, group) for title, group in groups if group["policy"].eq("auto").sum() > 1]
+
+
+def frontier_panels(groups: list[tuple[str, pd.DataFrame]], _: pd.DataFrame) -> Figure:
+    """The planner's plans as one curve, over the named policies."""
+    styles = policy_styles(name for _, rows in groups for name in rows["policy"] if name != "auto")
+    styles["auto"] = {"color": "0.1", "marker": "*"}
+    with panels([title for title, _ in groups]) as (figure, axes):
+        for ax, (_, rows) in zip(axes, groups, strict=True):
+            _draw_pareto(ax, rows, styles, rows[rows["policy"].eq("auto")])
+        add_legend(figure, {"the planner's frontier": {"color": "0.55", "linestyle": "-"}} | styles)
     return figure
 
 

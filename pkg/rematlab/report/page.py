@@ -22,7 +22,16 @@ from rematlab.spec.units import format_bytes, format_seconds
 FORMATS = ("png", "svg", "pdf")
 PANELS_PER_FIGURE = 12
 MAX_PAGES = 3
-_KINDS = ("pareto", "memory_parts", "overhead", "growth", "predicted_memory", "fits", "timeline")
+_KINDS = (
+    "pareto",
+    "memory_parts",
+    "overhead",
+    "growth",
+    "predicted_memory",
+    "fits",
+    "timeline",
+    "frontier",
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,15 @@ def _drawings(
         title = f"What fits: scenarios from {start + 1}" if page else "What fits"
         figure = fits.fits_map(every[start : start + fits.ROWS], summary)
         yield f"fits_{page + 1}" if page else "fits", title, caption, bool(page), figure
+    if curves := figures.frontier_groups(summary)[:PANELS_PER_FIGURE]:
+        caption = "The plan that the planner chose at each budget, beside the named policies."
+        yield (
+            "frontier",
+            "The planner's frontier",
+            caption,
+            False,
+            figures.frontier_panels(curves, summary),
+        )
     for name, title, caption, draw in paged:
         for page, start in enumerate(range(0, shown, PANELS_PER_FIGURE)):
             these = groups[start : start + PANELS_PER_FIGURE]

@@ -1,5 +1,6 @@
 """From a summary to the answer: for each scenario, which policy to use at what memory."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import pandas as pd
 
 from rematlab.results.schema import FITS, SCENARIO
 from rematlab.results.stats import ESTIMATE_ERROR, is_faster
+from rematlab.spec.plan import Plan
 from rematlab.spec.units import count_of, format_bytes, format_seconds
 
 Row = dict[str, Any]
@@ -110,6 +112,11 @@ def _cost(row: Row, best: Row, cost: str) -> str:
     return f"{text}; {flops}"
 
 
+def _found(row: Row) -> str:
+    is_planned = row["policy"].partition(" ")[0] == "auto"
+    return f". The plan: {Plan.from_dict(json.loads(row['plan'])).describe()}" if is_planned else ""
+
+
 def _listing(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
@@ -118,7 +125,7 @@ def _nothing_fits(rows: pd.DataFrame) -> str:
     sized = rows[rows["status"].eq("oom")].dropna(subset="peak_bytes").sort_values("peak_bytes")
     if len(sized):
         least = sized.iloc[0]
-        return f"Nothing fits. The least is {least['policy']}, which {least['reason']}."
+        return f"Nothing fits. The smallest is {least['policy']}: {least['reason']}."
     reasons = rows["reason"].dropna()
     if len(reasons):
         return f"No usable result: {reasons.iloc[0]}."
@@ -135,7 +142,7 @@ def _answer(title: str, rows: pd.DataFrame) -> Answer:
         # More memory is advised only for a gain that the data support.
         if _is_cheaper(row, ladder[-1], cost):
             ladder.append(row)
-    rungs = [Rung(row, _cost(row, ladder[-1], cost)) for row in ladder]
+    rungs = [Rung(row, _cost(row, ladder[-1], cost) + _found(row)) for row in ladder]
     if len(options) == 1:
         return Answer(title, rungs, None, "No other policy to compare with.")
     if cost not in COSTS[:2]:

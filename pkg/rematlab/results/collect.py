@@ -88,7 +88,7 @@ def _timing(row: Row, rounds: list[list[Row]]) -> Row:
 def cell_rows(cell_files: CellFiles) -> dict[str, list[Row]]:
     """One cell's rows of each table."""
     folder = cell_files.folder
-    cell = Cell.read(folder / files.CELL_FILE)
+    cell = files.read_cell(folder)
     row = settings_row(cell) | {"cell": folder.name}
     key = {name: row[name] for name in schema.KEY}
     if cell.target:

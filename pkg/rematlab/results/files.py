@@ -6,17 +6,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rematlab.spec.cell import Cell
+from rematlab.spec.plan import Plan
+
 CELLS = "cells"
 ARCHIVE = "archive"
 STATE = ".rematlab"
 
 CELL_FILE = "cell.json"
+# For the policy auto: the search's record, and what it found.
+PLANNED = "plan.parquet"
+PLAN = "plan.yaml"
 COMPILED = "compile.parquet"
 RESIDUALS = "residuals.parquet"
 TIMELINE = "timeline.parquet"
 JAXPR = "jaxpr.txt"
 # Holds the time limit that a cell ran into, or `killed`.
 INTERRUPTED = "interrupted"
+
+
+def read_cell(folder: Path) -> Cell:
+    """The cell of a folder, under the planner's plan once there is one."""
+    cell = Cell.read(folder / CELL_FILE)
+    return cell.replace(plan=Plan.read(folder / PLAN)) if (folder / PLAN).exists() else cell
 
 
 @contextmanager

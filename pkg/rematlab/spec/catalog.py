@@ -8,7 +8,7 @@ from rematlab.spec.errors import InputError, located, quote, unknown
 from rematlab.spec.hf_config import translate
 from rematlab.spec.hub import is_hub_model, local_source, model_file, read_json
 from rematlab.spec.model import Model, ModelSpec
-from rematlab.spec.plan import Plan
+from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.user_model import is_user_model, resolve_user_model
 
 
@@ -80,6 +80,8 @@ def _look_up(kind: str, table: dict[str, dict[str, Any]], name: Any) -> dict[str
 
 def named_policy(name: str) -> Plan:
     """A built-in policy."""
+    if str(name).strip().lower() == AUTO.name:
+        raise InputError("auto is a search, not a plan. Use `rematlab plan`, or rematlab.plan")
     return Plan.parse(_look_up("policy", POLICIES, name))
 
 
@@ -123,6 +125,8 @@ def resolve_policy(entry: Any, folder: Path) -> Plan:
     """A built-in name, a plan file relative to `folder`, or a plan with an optional `base`."""
     if path := plan_path(entry, folder):
         return Plan.read(path)
+    if str(entry).strip().lower() == AUTO.name:
+        return AUTO
     if not isinstance(entry, dict):
         return named_policy("null" if entry is None else entry)
     fields = dict(entry)

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.model import Model, model_from_dict, model_to_dict
-from rematlab.spec.plan import Plan
+from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.target import LOCAL, Target, resolve_target
 from rematlab.spec.units import count_of, parse_bytes
 from rematlab.spec.values import NULLABLE, Value, between, one_of
@@ -106,7 +106,9 @@ class Cell(Value):
                 raise InputError(f"version: {quote(version)} is unknown. Upgrade rematlab")
             if isinstance(data.get("plan"), dict):
                 with located("plan"):
-                    data["plan"] = Plan.from_dict(data["plan"])
+                    data["plan"] = (
+                        AUTO if data["plan"].get("unresolved") else Plan.from_dict(data["plan"])
+                    )
             cell = cls.parse(data)
             if cell.model.has_sequence and cell.seq_len is None:
                 raise InputError("seq_len: has no value. Give the number of tokens")

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.model import MAX_LAYERS
+from rematlab.spec.units import count_of
 from rematlab.spec.values import NULLABLE, ONE_OR_MANY, Name, Value, between, one_of, whole_number
 from rematlab.spec.yaml_text import parse_yaml, read_yaml
 
@@ -119,6 +120,24 @@ class Plan(_Chooses):
                 choices[index] = Choice(rule.save, rule.offload)
         return choices
 
+    def describe(self) -> str:
+        """The plan in a few words."""
+
+        def keeps(part: _Chooses) -> str:
+            verbs = {"keep": part.save, "offload": part.offload}
+            words = [f"{verb} {', '.join(names)}" for verb, names in verbs.items() if names]
+            return " and ".join(words) or "recompute each block"
+
+        def layers(rule: LayerRule) -> str:
+            if rule.start < 0 and rule.stop is None and rule.every == 1:
+                return f"the last {count_of(-rule.start, 'layer')}"
+            return f"layers {rule.start}:{'' if rule.stop is None else rule.stop}:{rule.every}"
+
+        parts = [keeps(self)] * (self.schedule in ("layerwise", "sqrt"))
+        parts += [f"in {layers(rule)} {keeps(rule)}" for rule in self.layers]
+        rest = self.model_dump(exclude_defaults=True, exclude={"name", "save", "offload", "layers"})
+        return "; ".join(parts + [key if v is True else f"{key} {v}" for key, v in rest.items()])
+
     def to_dict(self) -> dict[str, Any]:
         """The versioned form that files hold, without fields that are at their default."""
         fields = self.model_dump(mode="json", exclude_defaults=True)
@@ -162,3 +181,13 @@ class Plan(_Chooses):
         from rematlab.spec.catalog import named_policy  # The catalog is made of Plans.
 
         return named_policy(name)
+
+
+class Auto(Plan):
+    """Stands for the plan that the planner is yet to find."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": PLAN_VERSION, "name": self.name, "unresolved": True}
+
+
+AUTO = Auto(name="auto")

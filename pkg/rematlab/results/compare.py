@@ -1,0 +1,105 @@
+"""What really changed between two runs."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from rematlab.results.schema import FITS, SCENARIO
+from rematlab.results.stats import is_faster
+from rematlab.spec.errors import InputError
+
+Row = dict[str, Any]
+# The hardware is no part of what pairs two cells: it is one of the things that may have changed.
+IDENTITY = [*(name for name in SCENARIO if name != "device_kind"), "policy"]
+ENVIRONMENT = (
+    "device_kind",
+    "cpu",
+    "cores",
+    "host",
+    "flags",
+    "allocator",
+    "model_spec",
+    "target_spec",
+)
+METRICS = {"memory": ("peak_bytes", "host_bytes"), "time": ("step_s", "estimated_step_s")}
+
+
+def _by_identity(summary: pd.DataFrame) -> dict[tuple[Any, ...], Row]:
+    rows = summary.astype(object).where(summary.notna(), None).to_dict("records")
+    keyed = {tuple(row[name] for name in IDENTITY): row for row in rows}
+    if len(keyed) < len(rows):
+        raise InputError("a summary has one cell on several kinds of hardware. Compare single runs")
+    return keyed
+
+
+def _differences(a: Row, b: Row) -> Iterator[str]:
+    old, new = (
+        dict(item.split(" ", 1) for item in (row["versions"] or "").split(", ") if item)
+        | {name: row[name] for name in ENVIRONMENT}
+        for row in (a, b)
+    )
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            values = f"{old.get(name) or 'none'} → {new.get(name) or 'none'}"
+            yield f"{name} changed" if name.endswith("_spec") else f"{name} {values}"
+
+
+def _changes(a: Row, b: Row, columns: list[str], tolerance: float) -> Iterator[Row]:
+    def change(column: str, regression: bool) -> Row:
+        return {"column": column, "before": a[column], "after": b[column], "regression": regression}
+
+    if (a["status"] in FITS) != (b["status"] in FITS) or b["status"] == "wrong" != a["status"]:
+        yield change("status", b["status"] not in FITS)
+    if a["plan"] != b["plan"]:
+        yield change("plan", False) | {
+            "before": json.loads(a["plan"]),
+            "after": json.loads(b["plan"]),
+        }
+    for column in (name for name in columns if a[name] is not None and b[name] is not None):
+        if column == "step_s":
+            worse, better = is_faster(a, b), is_faster(b, a)
+        else:
+            worse, better = b[column] > a[column], b[column] < a[column]
+        low, high = sorted((a[column], b[column]))
+        # The planner may use all of its budget, so more memory within that is no loss.
+        spends = a["policy"] == "auto" and column.endswith("_bytes") and a["plan"] != b["plan"]
+        if (worse or better) and high > low * (1 + tolerance):
+            yield change(column, worse and not spends and a["status"] in FITS)
+
+
+def compare(before: pd.DataFrame, after: pd.DataFrame, metric: str, tolerance: float) -> Row:
+    """The changed cells, and counts of the rest. `metric` is memory, time or all."""
+    old, new = _by_identity(before), _by_identity(after)
+    common = [key for key in old if key in new]
+    if not common:
+        raise InputError("the two runs have no cell in common. Run the same config in both")
+    columns = [name for kind, names in METRICS.items() if metric in (kind, "all") for name in names]
+    cells = [
+        {
+            "cell": dict(zip(IDENTITY, key, strict=True)),
+            "changes": changes,
+            "environment": list(_differences(old[key], new[key])),
+        }
+        for key in common
+        if (changes := list(_changes(old[key], new[key], columns, tolerance)))
+    ]
+
+    def has_times(key: Any) -> bool:
+        pair = old[key], new[key]
+        return all((row["rounds"] or 0) > 1 for row in pair) or all(
+            row["estimated_step_s"] for row in pair
+        )
+
+    untimed = sum(not has_times(key) for key in common)
+    if metric == "time" and untimed == len(common) and not cells:
+        raise InputError("no cell has a time in both runs. Measure each with at least 2 rounds")
+    return {
+        "regression": any(change["regression"] for cell in cells for change in cell["changes"]),
+        "changed": cells,
+        "compared": len(common),
+        "without_times": untimed,
+        "only_before": len(old) - len(common),
+        "only_after": len(new) - len(common),
+    }
