@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rematlab.measure.program import Program
+from rematlab.measure.program import Program, peak_bytes
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Source, load_config
 
@@ -19,6 +19,7 @@ class Contender(NamedTuple):
     name: str
     run: Callable[[], object]
     temp_bytes: int | None = None
+    peak_bytes: int | None = None
 
 
 def cell_of(**values: object) -> Cell:
@@ -37,7 +38,8 @@ def ours(cell: Cell) -> Contender:
         state, _ = jax.block_until_ready(step(state, batch))
 
     name = f"{cell.kernels} {cell.plan.name}"
-    return Contender(name, run, step.memory_analysis().temp_size_in_bytes)
+    stats = step.memory_analysis()
+    return Contender(name, run, stats.temp_size_in_bytes, peak_bytes(stats))
 
 
 def useful_flops(cell: Cell) -> float:

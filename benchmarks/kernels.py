@@ -57,7 +57,7 @@ def compare(cells: list[Cell], rounds: int) -> None:
         f"a large matmul runs at {rate / 1e9:.0f} GFLOP/s\n\n"
         "| step | temp MiB | s | speed | quartiles | share of limit |\n|---|---|---|---|---|---|"
     )
-    for name, _, temp in contenders:
+    for name, _, temp, _ in contenders:
         low, speed, high = np.percentile(times[BASELINE] / times[name], [25, 50, 75])
         print(
             f"| {name} | {'' if temp is None else f'{temp / 2**20:.0f}'} "

@@ -1,0 +1,37 @@
+import statistics
+
+import pytest
+
+from rematlab.measure.program import peak_bytes
+from tests.helpers import TINY, cell, compiled_memory
+from tests.planner.cases import budgets, drawn_cell, searched, shortfalls
+
+pytestmark = pytest.mark.acceptance
+
+
+def test_no_plan_exceeds_its_budget_and_few_compiles_find_it():
+    compiles, refused = [], 0
+    for seed in range(13):
+        one, search = drawn_cell(seed), None
+        for budget in budgets(one, 9, seed):
+            search, best = searched(one, budget, search)
+            if best:
+                assert peak_bytes(compiled_memory(one.replace(plan=best.plan))) <= budget
+                compiles.append(len(search.trials))
+            refused += not best
+    print(f"\n{refused} budgets were too small. Compiles for the others: {sorted(compiles)}")
+    assert len(compiles) >= 100
+    assert statistics.median(compiles) <= 6
+
+
+@pytest.mark.parametrize(
+    ("one", "microbatches"),
+    [
+        (cell({"name": "mlp", "width": 64, "layers": 4}, batch_size=512), [1, 2]),
+        (cell(TINY | {"layers": 2, "width": 64, "mlp": 256}, batch_size=3, seq_len=64), [1]),
+    ],
+)
+def test_no_plan_that_fits_is_rated_clearly_faster(one, microbatches):
+    found = shortfalls(one, microbatches, [i / 10 + 0.05 for i in range(10)])
+    print(f"\nSlower than the best that fits by: {', '.join(f'{x:.1%}' for x in found)}")
+    assert max(found) < 0.03

@@ -1,0 +1,82 @@
+"""Checks of the planner that the tests run on a few cases, and `make acceptance` on many."""
+
+import itertools
+import random
+
+from rematlab import Plan
+from rematlab.measure.program import Program, peak_bytes
+from rematlab.planner.search import Proposal, Search
+from rematlab.planner.space import Family, point_of
+from tests.helpers import TINY, TINY_LLAMA, cell, compiled_memory
+
+
+def quiet(line):
+    pass
+
+
+def drawn_cell(seed):
+    rng = random.Random(seed)
+    model = rng.choice([TINY, TINY_LLAMA | {"vocab": 500}, TINY | {"residual": "reversible"}])
+    model = model | {"layers": rng.randint(3, 16), "mlp": rng.choice([32, 128])}
+    settings = {"seq_len": rng.choice([32, 64]), "batch_size": rng.choice([2, 4, 6])}
+    if seed % 2:
+        model, settings = (
+            {"name": "mlp", "width": 32, "layers": model["layers"]},
+            {"batch_size": 1021},
+        )
+    return cell(model, optimizer=rng.choice(["sgd", "adamw"]), **settings)
+
+
+def budgets(one, count, seed):
+    """From below the least possible up to all that `none` needs."""
+    most = peak_bytes(compiled_memory(one.replace(plan=Plan.named("none"))))
+    rng = random.Random(seed)
+    return [int(most * 0.12 ** rng.random()) for _ in range(count)]
+
+
+def searched(one, budget, like=None):
+    """A search that knows nothing of earlier ones, and the plan that it returns, if any."""
+    search = like or Search(Program(one), quiet, measure=False)
+    search.trials = []
+    return search, next(iter(search.run(budget)), None)
+
+
+def every_plan(search, choices, microbatches):
+    """All plans of at most two ranges over these choices, as proposals."""
+    layers = search.model.layers(1)
+    plans = [Plan(**choice._asdict()) for choice in choices] + [
+        Plan(**first._asdict(), layers=[{"start": -count} | last._asdict()])
+        for first, last in itertools.combinations(choices, 2)
+        for count in range(1, layers.depths[0])
+    ]
+    return [
+        Proposal(
+            Family(
+                search.model.frame(Plan(microbatches=n)),
+                "by layer" if plan.layers else "uniform",
+                [],
+            ),
+            point_of(layers, plan),
+        )
+        for n in microbatches
+        for plan in plans
+    ]
+
+
+def shortfalls(one, microbatches, shares):
+    """At each budget, how much faster than the planner's the best plan that really fits is rated."""
+    search = Search(Program(one), quiet, measure=False)
+    search.families = [
+        family
+        for family in search.families
+        if family.schedule in ("uniform", "by layer")
+        and family.frame.plan in [Plan(microbatches=n) for n in microbatches]
+    ]
+    every = every_plan(search, search.model.layers(1).choices(offload=False), microbatches)
+    peaks = [peak_bytes(compiled_memory(one.replace(plan=p.plan))) for p in every]
+    found = []
+    for share in shares:
+        budget = min(peaks) + share * (max(peaks) - min(peaks))
+        best = min(p.rating_s for p, peak in zip(every, peaks, strict=True) if peak <= budget)
+        found.append(searched(one, budget, search)[1].rating_s / best - 1)
+    return found

@@ -1,0 +1,83 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rematlab
+from rematlab.measure.program import peak_bytes
+from rematlab.planner import planning
+from rematlab.planner.solver import Point, best_ranges, pareto
+from tests.helpers import cell, compiled_memory
+from tests.helpers import rematlab as command
+from tests.planner.cases import budgets, drawn_cell, quiet, searched, shortfalls
+
+MLP = {"name": "mlp", "width": 32, "layers": 8}
+costs = st.builds(Point, st.integers(0, 9), st.integers(0, 9))
+
+
+@given(st.lists(st.lists(costs, min_size=5, max_size=5), min_size=1, max_size=3), st.integers(1, 3))
+def test_the_solver_finds_every_optimum(table, ranges):
+    every = [
+        Point(
+            *(sum(table[option][layer][i] for layer, option in enumerate(options)) for i in (0, 1))
+        )
+        for options in itertools.product(range(len(table)), repeat=5)
+        if len(list(itertools.groupby(options))) <= ranges
+    ]
+    found = best_ranges(table, ranges)
+    assert [point[:2] for point in found] == [point[:2] for point in pareto(every)]
+    for point in found:
+        options = [option for option, count in point.what for _ in range(count)]
+        assert (
+            sum(table[option][layer].bytes for layer, option in enumerate(options)) == point.bytes
+        )
+
+
+def test_a_returned_plan_fits_when_compiled_anew():
+    one, search = drawn_cell(1), None
+    for budget in budgets(one, 3, seed=2):
+        search, best = searched(one, budget, search)
+        assert peak_bytes(compiled_memory(one.replace(plan=best.plan))) <= budget
+
+
+def test_no_plan_that_fits_is_rated_clearly_faster():
+    one = cell(MLP | {"layers": 3, "dropout": 0}, batch_size=1021)
+    assert max(shortfalls(one, [1], [0.1, 0.5, 0.9])) < 0.03
+
+
+def test_the_command_prints_a_plan_that_was_timed_and_can_be_used(tmp_path):
+    flags = ["--batch-size", 1021, "--budget", "2.5MiB", "--json", "-o", "my plan.yaml"]
+    done = command("plan", json.dumps(MLP), *flags, cwd=tmp_path)
+    found = json.loads(done.stdout)
+    assert found["peak_bytes"] <= found["budget_bytes"] == 2.5 * 2**20
+    assert found["step_s"] > 0 and "estimated_step_s" not in found
+    assert done.stderr.count("Compile ") == found["compiles"]
+    assert cell(MLP, str(tmp_path / "my plan.yaml")).plan.to_dict() == found["plan"]
+
+
+def test_when_nothing_fits_the_command_says_what_would_help():
+    done = command(
+        "plan", "mlp", "--optimizer", "adamw", "--batch-size", 1, "--budget", "1MiB", check=False
+    )
+    assert done.returncode == 1
+    assert "optimizer 6.50 MiB" in done.stderr
+    assert "adafactor saves up to 6.50 MiB" in done.stderr
+
+
+def test_the_largest_batch_fits_and_the_next_does_not():
+    one = cell(MLP | {"layers": 2}, memory_limit="1MiB")
+    found = planning.largest_batch(one, quiet)
+    assert found.plan.microbatches == 1 and found.peak_bytes <= 2**20
+    larger = one.replace(plan=found.plan, batch_size=found.batch_size + 1)
+    assert peak_bytes(compiled_memory(larger)) > 2**20
+
+
+def test_python_takes_a_workload_and_refuses_an_axis():
+    workload = rematlab.make_workload(MLP | {"layers": 2})
+    with pytest.raises(rematlab.NothingFits) as caught:
+        rematlab.plan(workload, 100, batch_size=1)
+    assert caught.value.peak_bytes > 4 * 7 * 32 * 32
+    with pytest.raises(rematlab.InputError, match="devices"):
+        rematlab.plan(workload, devices=[1, 2])

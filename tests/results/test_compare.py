@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from rematlab import InputError, Plan
+from rematlab.results import schema
+from rematlab.results.compare import compare
+from rematlab.results.store import write_rows
+from tests.helpers import cell, frame, made_up_row, rematlab, timed
+
+
+def row(peak_mib=100, medians=(1, 1.01, 1.02), policy="full", **more):
+    return made_up_row(cell(policy=policy), peak_mib, list(medians), **more)
+
+
+def changes(before, after, metric="all", tolerance=0.03):
+    found = compare(frame([before]), frame([after]), metric, tolerance)
+    return {c["column"]: c["regression"] for one in found["changed"] for c in one["changes"]}
+
+
+@pytest.mark.parametrize(
+    ("after", "options", "expected"),
+    [
+        (row(102), {}, {}),
+        (row(110), {}, {"peak_bytes": True}),
+        (row(110), {"tolerance": 0.2}, {}),
+        (row(90), {}, {"peak_bytes": False}),
+        (row(110, (2, 2.01, 2.02)), {"metric": "time"}, {"step_s": True}),
+        (row(medians=(0.6, 1.5, 3)), {}, {}),
+        (row() | timed([1.2, 1.21, 1.22], start=900), {}, {}),
+        (row(medians=(), status="oom"), {"metric": "time"}, {"status": True}),
+    ],
+)
+def test_only_real_changes_count(after, options, expected):
+    assert changes(row(), after, **options) == expected
+
+
+def test_an_auto_cell_says_that_its_plan_changed():
+    before, after = (json.dumps(Plan(name="auto", save=name).to_dict()) for name in ("a", "b"))
+    found = changes(row(policy="auto", plan=before), row(120, policy="auto", plan=after))
+    assert found == {"plan": False, "peak_bytes": False}
+
+
+def test_nothing_to_compare_is_an_error():
+    with pytest.raises(InputError, match="no cell in common"):
+        changes(row(), row(policy="none"))
+    with pytest.raises(InputError, match="no cell has a time"):
+        changes(row(medians=()), row(medians=()), "time")
+
+
+def test_the_command_exits_1_and_says_what_differed(tmp_path):
+    for name, one in (("a", row()), ("b", row(150, versions="jax 1"))):
+        write_rows(tmp_path / name / "summary.parquet", [one], schema.SUMMARY)
+    done = rematlab("compare", "a", "b", "--tolerance", "10%", cwd=tmp_path, check=False)
+    assert done.returncode == 1
+    assert "100 MiB → 150 MiB (+50%)" in done.stdout and "jax 0 → 1" in done.stdout
+    assert not json.loads(rematlab("compare", "b", "a", "--json", cwd=tmp_path).stdout)[
+        "regression"
+    ]
