@@ -31,3 +31,8 @@ rounds: 3                   # fresh processes that time each cell
 timeout_s: 1800             # for each job
 retry: false                # true runs the cells again that timed out or were killed
 output: results
+
+# Only for a cluster; see docs/cluster.md.
+cluster_gpus: true          # false runs the cells on the nodes' CPUs
+cluster_cores: 8            # for each process that runs a step
+exclusive: false            # true gives each timed job its nodes alone

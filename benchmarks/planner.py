@@ -45,10 +45,9 @@ def compare(cell: Cell, rounds: int) -> None:
     steps = [ours(cell.replace(plan=plan))._replace(name=plan.describe()) for plan in plans]
     times = race(named + steps, rounds)
     print(
-        f"\n{cell.model.name}, {cell.batch_size} × {cell.seq_len or 1}\n\n| budget MiB | plan | "
-        "compiles | search s | s | model's error | named | speed over it | quartiles |\n"
-        + "|---" * 9
-        + "|"
+        f"\n{cell.model.name}, {cell.batch_size} × {cell.seq_len or 1}\n\n"
+        "| budget MiB | plan | compiles | search s | s | model's error | named | speed over it "
+        "| quartiles |\n" + "|---" * 9 + "|"
     )
     for index, (planned, rating_s, search_s) in enumerate(found):
         fitting = [one for one in named[: len(NAMED)] if one.peak_bytes <= planned.budget_bytes]

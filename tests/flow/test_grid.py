@@ -3,8 +3,12 @@ import shutil
 import pytest
 
 from rematlab.flow import fingerprint
-from rematlab.flow.grid import WHOLE_HOST, Grid
-from rematlab.spec.config import Source, load_config
+from rematlab.flow.grid import Grid
+from rematlab.flow.needs import WHOLE_HOST, Cluster, Host
+from rematlab.flow.repair import prepare
+from rematlab.results.store import write_record
+from rematlab.spec.config import Options, Source, load_config
+from tests.helpers import cell
 
 
 def grid_of(**values):
@@ -64,11 +68,35 @@ def test_a_new_library_version_measures_again(monkeypatch):
     assert len(new_stages(before, grid_of())) == 5
 
 
-def test_large_checks_and_all_work_on_an_accelerator_run_alone(monkeypatch):
-    small, large = grid_of(), grid_of(models="vit_h", seq_len=4096, batch_size=1024)
-    assert small.check_share(*small.cells) < WHOLE_HOST == large.check_share(*large.cells)
-    monkeypatch.setattr("rematlab.measure.host.has_accelerator", lambda: True)
-    assert grid_of().compile_share(*small.cells) == WHOLE_HOST
+def test_large_checks_and_timed_jobs_run_alone_and_others_share_the_gpus(monkeypatch):
+    small, large = cell("mlp", devices=2), cell("vit_h", seq_len=4096, batch_size=1024)
+    assert Host().share("check", small) < WHOLE_HOST == Host().share("check", large)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5")
+    monkeypatch.setattr("rematlab.measure.host.has_nvidia_gpu", lambda: True)
+    assert [Host().share(stage, small) for stage in ("compile", "time")] == [333, WHOLE_HOST]
+
+
+def test_a_clusters_job_asks_for_what_its_cell_needs_and_more_on_retry(tmp_path):
+    row = {
+        "status": "compiled",
+        "platform": "gpu",
+        "compile_s": 60.0,
+        "params": 0,
+        "host_bytes": 2**30,
+    }
+    write_record(tmp_path / "fits", [row])
+    write_record(tmp_path / "oom", [row | {"status": "oom"}])
+    cluster, wide = Cluster(Options()), cell(devices=16, devices_per_host=8)
+
+    def asked(one, record, attempt=1):
+        request = cluster.request("time", one, [tmp_path / record], attempt, False)
+        return [request[key] for key in ("gres", "nodes", "mem_mb", "runtime")]
+
+    assert asked(wide, "fits") == ["gpu:8", 2, 12 * 1024, 11]
+    assert asked(wide, "fits", attempt=2) == ["gpu:8", 2, 24 * 1024, 22]
+    assert (
+        asked(wide, "oom")[:2] == asked(cell(target="h100", devices=64), "none")[:2] == ["", None]
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,5 +113,9 @@ def test_an_interrupted_cell_is_tried_again_when_asked(tmp_path, cause, options,
     folder = tmp_path / "cells" / next(iter(grid.cells))
     folder.mkdir(parents=True)
     (folder / "interrupted").write_text(cause)
-    grid.reopen_interrupted()
-    assert len(list(tmp_path.glob("archive/cells/*/interrupted"))) == reopened != folder.exists()
+    prepare(grid)
+    assert (
+        len(list(tmp_path.glob("archive/cells/*/interrupted")))
+        == reopened
+        != (folder / "interrupted").exists()
+    )

@@ -5,13 +5,19 @@ import pytest
 
 from rematlab import read_summary
 from rematlab.measure import supervisor
+from rematlab.measure.launch import claimed_gpus, launch
 from rematlab.results.store import read_rows
 from tests.helpers import cell, python
 
 
-def fate(tmp_path, code, timeout_s=60):
+def fate(tmp_path, code, timeout_s=60, last_try=True):
     command = [sys.executable, "-c", f"import os, time, pathlib; {code}"]
-    return supervisor._failure(command, dict(os.environ), tmp_path / "x.parquet", timeout_s)
+
+    def run(log):
+        return launch(command, dict(os.environ), cell(), tmp_path, log=log, timeout_s=timeout_s)
+
+    job = supervisor.Job(tmp_path, timeout_s, last_try=last_try)
+    return supervisor._failure(run, tmp_path / "x.parquet", job)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +35,7 @@ def test_a_child_that_dies_or_hangs_gives_a_row(tmp_path, code, timeout_s, statu
 
 def test_one_stray_kill_is_not_a_result(tmp_path):
     once = f"p = pathlib.Path({str(tmp_path / 'once')!r}); "
-    once += "p.exists() or (p.touch(), os.kill(os.getpid(), 9))"
+    once += "p.exists() or (p.touch(), os.kill(os.getpid(), 9)); p.with_name('x.parquet').touch()"
     assert fate(tmp_path, once) is None
 
 
@@ -40,7 +46,9 @@ def test_a_bug_fails_the_job(tmp_path):
 
 def test_a_flag_that_xla_refuses_gives_a_row(tmp_path):
     (tmp_path / "cell.json").write_text(cell("mlp", xla_flags="--xla_no_such_flag=1").to_json())
-    supervisor.supervise("compile", tmp_path / "compile.parquet", tmp_path / "cache", 120)
+    supervisor.supervise(
+        "compile", tmp_path / "compile.parquet", supervisor.Job(tmp_path / "cache", 120)
+    )
     (row,) = read_rows(tmp_path / "compile.parquet")
     assert row["status"] == "unsupported"
     assert "xla_no_such_flag" in row["reason"]
@@ -58,3 +66,32 @@ def test_a_cell_runs_from_its_file_compiles_once_and_takes_the_predicted_memory(
     hit = "cache hit for 'jit__train_step'"
     assert hit not in (tmp_path / "out/cells/cell/compile.log").read_text()
     assert hit in (tmp_path / "out/cells/cell/time-1.log").read_text()
+
+
+def test_a_kill_before_a_clusters_last_try_is_left_for_the_scheduler(tmp_path):
+    with pytest.raises(supervisor.WorkerFailed):
+        fate(tmp_path, "os.kill(os.getpid(), 9)", last_try=False)
+    assert not (tmp_path / "interrupted").exists()
+
+
+def test_jobs_get_disjoint_gpus_of_the_inherited_ones(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-ab,2")
+    monkeypatch.setattr("rematlab.measure.host.has_nvidia_gpu", lambda: True)
+    with claimed_gpus(2) as first, claimed_gpus(1) as second:
+        assert (first, second) == (["5", "GPU-ab"], ["2"])
+    with claimed_gpus(8) as every:
+        assert len(every) == 3
+
+
+def test_each_rank_gets_its_own_gpus_and_one_death_ends_all(tmp_path):
+    code = (
+        "import os, pathlib, time; rank = os.environ['REMATLAB_RANK']; "
+        "pathlib.Path(rank).write_text(os.environ['CUDA_VISIBLE_DEVICES'])\n"
+        "while rank == '0' or not os.path.exists('0') or not os.path.getsize('0'): time.sleep(0.1)\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    command = [sys.executable, "-c", f"import os; os.chdir({str(tmp_path)!r})\n{code}"]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    two = cell(devices=4, devices_per_host=2)
+    assert launch(command, variables, two, tmp_path, timeout_s=60) == -9
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["4,5", "6,7"]

@@ -10,7 +10,7 @@ from rematlab import InputError, Unsupported, read_summary
 from rematlab.measure import absent
 from rematlab.measure.compiler import needed_bytes
 from rematlab.measure.roofline import Rates, busy
-from rematlab.results.store import read_frame
+from rematlab.results.store import read_checked
 from rematlab.spec.target import resolve_target
 from tests.helpers import TINY, analysis, cell, python
 
@@ -46,7 +46,7 @@ def test_the_tpu_compilers_refusal_is_an_oom_row_with_its_bytes(tmp_path):
     row = compiled(tmp_path, cell(model, "none", target="tpu-v5e", batch_size=2**17))
     assert row["status"] == "oom"
     assert row["peak_bytes"] > 16 * 3 * 2**17 * 1024 * 2 > 11 * 2**30
-    assert read_frame(tmp_path / "out", "timeline").empty
+    assert not read_checked(tmp_path / "out", "timeline").num_rows
 
 
 def test_a_missing_compiler_gives_the_install_command(monkeypatch):

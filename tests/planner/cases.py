@@ -64,7 +64,7 @@ def every_plan(search, choices, microbatches):
 
 
 def shortfalls(one, microbatches, shares):
-    """At each budget, how much faster than the planner's the best plan that really fits is rated."""
+    """At each budget, how much slower the planner's plan is rated than the best that fits."""
     search = Search(Program(one), quiet, measure=False)
     search.families = [
         family

@@ -31,8 +31,11 @@ def printed_step(plan):
         return lines["summed_loss"](head, x, batch) if plan.loss_chunks > 1 else head(x, batch)
 
     def step(params, batch):
-        accumulate = lines.get("summed_gradient", lambda loss, *args: jax.grad(loss)(*args))
-        return jax.tree.map(lambda p, g: p - 1e-3 * g, params, accumulate(loss_sum, params, batch))
+        if plan.microbatches > 1:
+            loss, grads = None, lines["summed_gradient"](loss_sum, params, batch)
+        else:
+            loss, grads = jax.value_and_grad(loss_sum)(params, batch)
+        return jax.tree.map(lambda p, g: p - 1e-3 * g, params, grads), loss
 
     def init():
         params = WORKLOAD.init(jax.random.key(0))

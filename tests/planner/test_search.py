@@ -14,7 +14,7 @@ from tests.helpers import rematlab as command
 from tests.planner.cases import budgets, drawn_cell, quiet, searched, shortfalls
 
 MLP = {"name": "mlp", "width": 32, "layers": 8}
-costs = st.builds(Point, st.integers(0, 9), st.integers(0, 9))
+costs = st.builds(Point, st.integers(0, 9), st.integers(0, 9), st.none())
 
 
 @given(st.lists(st.lists(costs, min_size=5, max_size=5), min_size=1, max_size=3), st.integers(1, 3))

@@ -2,74 +2,63 @@
 # Priorities put all compiling first, then the checks, then round 1 of every cell, then round 2.
 
 
-rule cell:
+rule plan:
     output:
-        grid.in_cell("cell.json"),
+        grid.in_cell("plan.parquet"),
     log:
-        grid.in_cell("cell.log"),
+        grid.in_cell("plan.log"),
     priority: 1003
-    localrule: True
     conda:
         "../envs/shell.yaml"
+    threads: grid.threads("plan", CORES)
+    resources:
+        **grid.resources("plan"),
     params:
-        text=lambda wildcards: grid.cell_text(wildcards.cell),
+        python=PYTHON,
+        cache=lambda wildcards: grid.cache,
+        timeout_s=grid.options.timeout_s,
+        place="cluster" if grid.tries else "here",
     shell:
-        "printf '%s\\n' {params.text:q} > {output:q}.$$ 2> {log:q} && mv -- {output:q}.$$ {output:q}"
+        "{params.python:q} -Pm rematlab.measure.supervisor {output:q} {params.cache:q} "
+        "{params.timeout_s} {params.place} {resources.last_try} {input:q}"
 
 
-rule compile:
+use rule plan as compile with:
     input:
-        ancient(lambda wildcards: grid.before_compile(wildcards.cell)),
+        ancient(grid.planned),
     output:
         grid.in_cell("compile.parquet"),
     log:
         grid.in_cell("compile.log"),
     priority: 1002
-    conda:
-        "../envs/shell.yaml"
+    group:
+        grid.group
+    threads: grid.threads("compile", CORES)
     resources:
-        host_share=lambda wildcards: grid.compile_share(wildcards.cell),
-    params:
-        python=PYTHON,
-        cache=lambda wildcards: grid.cache,
-        timeout_s=grid.options.timeout_s,
-    shell:
-        "{params.python:q} -Pm rematlab.measure.supervisor "
-        "{output:q} {params.cache:q} {params.timeout_s} {input:q}"
+        **grid.resources("compile"),
 
 
-use rule compile as plan with:
+use rule plan as check with:
     input:
-        ancient(rules.cell.output[0]),
-    output:
-        grid.in_cell("plan.parquet"),
-    log:
-        grid.in_cell("plan.log"),
-    resources:
-        host_share=lambda wildcards: grid.plan_share(wildcards.cell),
-
-
-use rule compile as check with:
-    input:
-        ancient(rules.compile.output[0]),
+        ancient(grid.in_cell("compile.parquet")),
     output:
         grid.in_cell(grid.check_record),
     log:
         grid.in_cell(grid.check_record.replace(".parquet", ".log")),
     priority: 1001
+    threads: grid.threads("check", CORES)
     resources:
-        host_share=lambda wildcards: grid.check_share(wildcards.cell),
+        **grid.resources("check"),
 
 
-use rule compile as time with:
+use rule plan as time with:
     input:
-        ancient(rules.compile.output[0]),
-        ancient(rules.check.output[0]),
+        ancient(grid.in_cell(grid.check_record)),
     output:
         grid.in_cell(grid.time_record),
     log:
         grid.in_cell(grid.time_record.replace(".parquet", ".log")),
     priority: lambda wildcards: 1000 - int(wildcards.round)
-    threads: workflow.cores
+    threads: grid.threads("time", CORES)
     resources:
-        host_share=WHOLE_HOST,
+        **grid.resources("time"),

@@ -37,11 +37,9 @@ rule tables:
         "../envs/shell.yaml"
     params:
         python=PYTHON,
-        manifest=lambda wildcards: grid.manifest,
         folder=subpath(output.summary, parent=True),
     shell:
-        "{params.python:q} -Pm rematlab.flow {params.manifest:q} {params.folder:q} "
-        "2>&1 | tee -- {log:q}"
+        "{params.python:q} -Pm rematlab.flow {params.folder:q} 2>&1 | tee -- {log:q}"
 
 
 rule render:

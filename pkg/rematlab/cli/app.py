@@ -44,16 +44,25 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Results folder; overrides the config's.")
     ] = None,
+    retry: Annotated[
+        bool, typer.Option("--retry", help="Run the cells again that timed out or were killed.")
+    ] = False,
+    profile: Annotated[
+        str | None, option("slurm, cluster-generic, or a Snakemake profile.")
+    ] = None,
 ) -> None:
     """Measure a grid and write its report."""
     from rematlab.cli.run import run_grid
 
-    run_grid(config, output, snakemake_args or [])
+    run_grid(config, output, snakemake_args or [], retry, profile)
 
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(help="A results folder.")],
+    folders: Annotated[list[Path], typer.Argument(help="A results folder, or several to merge.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where to write it.")
+    ] = None,
     where: Annotated[
         str | None, option("""Only some cells: "model == 'vit_t' and devices > 1".""", "EXPR")
     ] = None,
@@ -61,10 +70,10 @@ def report(
         str, typer.Option("--format", help="png, svg or pdf; PNG files are always written.")
     ] = "png",
 ) -> None:
-    """Make figures and report from a results folder. Measures nothing."""
-    from rematlab.cli.report import report_folder
+    """Make figures and report from results folders, finished or not. Measures nothing."""
+    from rematlab.cli.report import report_folders
 
-    report_folder(folder, where, image_format)
+    report_folders(folders, output, where, image_format)
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typing import Any
 
 from rematlab.cli.terminal import print_table
 from rematlab.results.answer import describe, varying
-from rematlab.results.compare import METRICS, compare
+from rematlab.results.compare import IDENTITY, METRICS, compare
 from rematlab.results.store import read_summary
 from rematlab.spec.errors import InputError, quote, unknown
 from rematlab.spec.plan import Plan
@@ -42,7 +42,7 @@ def compare_folders(before: Path, after: Path, metric: str, tolerance: str, as_j
     if as_json:
         print(json.dumps(found, indent=2))
         return found["regression"]
-    names = ["model", "devices", *(name for name in varying(first) if name != "device_kind")]
+    names = ["model", "devices", *(name for name in varying(first) if name in IDENTITY)]
     rows = [
         (
             ", ".join(

@@ -7,8 +7,10 @@ import pandas as pd
 
 from rematlab.cli.terminal import print_table
 from rematlab.report.page import FORMATS, write_report
+from rematlab.results import files
 from rematlab.results.answer import answers
-from rematlab.results.store import read_frame, read_summary
+from rematlab.results.collect import write_tables
+from rematlab.results.runs import Tables, merged, read_run
 from rematlab.spec.errors import InputError, located, quote, unknown
 from rematlab.spec.units import format_bytes
 
@@ -36,17 +38,32 @@ def select(summary: pd.DataFrame, where: str) -> pd.DataFrame:
     return summary[chosen]
 
 
-def report_folder(folder: Path, where: str | None, image_format: str) -> None:
+def _tables(folders: list[Path], output: Path | None) -> Tables:
+    if len(folders) > 1 and output is None:
+        raise InputError("-o: missing. Name a folder for the merged report")
+    if output is None or (len(folders) == 1 and output.resolve() == folders[0].resolve()):
+        return read_run(folders[0])
+    if (output / files.STATE).exists() or output.resolve() in map(Path.resolve, folders):
+        raise InputError(f"-o: {output} holds a run of its own. Name another folder")
+    tables = merged(folders) if len(folders) > 1 else read_run(folders[0])
+    write_tables(tables, output)
+    return tables
+
+
+def report_folders(
+    folders: list[Path], output: Path | None, where: str | None, image_format: str
+) -> None:
     """Write the report, and print the answer and the report's path."""
     if image_format.lower() not in FORMATS:
         raise InputError(f"--format: {unknown('format', image_format, FORMATS)}")
-    summary = read_summary(folder)
+    tables, folder = _tables(folders, output), output or folders[0]
+    summary = tables["summary"].to_pandas()
     if summary.empty:
         raise InputError(f"{folder}: the summary has no cells. Run a grid first")
     if where:
         with located("--where"):
             summary = select(summary, where)
-    timeline = read_frame(folder, "timeline") if (folder / "timeline.parquet").exists() else None
+    timeline = tables["timeline"].to_pandas() if "timeline" in tables else None
     path = write_report(summary, folder, image_format.lower(), timeline)
     advice = answers(summary)
     rows = []
@@ -61,4 +78,6 @@ def report_folder(folder: Path, where: str | None, image_format: str) -> None:
     counts = ", ".join(f"{n} {status}" for status, n in summary["status"].value_counts().items())
     kinds = ", ".join(summary["device_kind"].dropna().unique()) or "no device"
     print(f"\nCells: {counts}; on {kinds}; {summary['warnings'].notna().sum()} with warnings.")
+    if unfinished := summary["missing"].notna().sum():
+        print(f"The run is unfinished: {unfinished} cells have jobs to come.")
     print(f"Report: {path.absolute()}")

@@ -40,16 +40,29 @@ def portable(source: Source) -> dict[str, Any]:
     return values | {"output": "."}
 
 
-def run_grid(config_path: Path, output: Path | None, snakemake_args: list[str]) -> NoReturn:
+def run_grid(
+    config_path: Path,
+    output: Path | None,
+    snakemake_args: list[str],
+    retry: bool,
+    profile: str | None,
+) -> NoReturn:
     """Validate the config, then become Snakemake, so that a signal reaches it directly."""
     source = Source.file(config_path)
     options = load_config([source]).options
     folder = Path(output or options.output).expanduser().absolute()
-    text = json.dumps(portable(source), ensure_ascii=False)
+    text = json.dumps(portable(source) | ({"retry": True} if retry else {}), ensure_ascii=False)
     copy = folder / files.STATE / f"config-{digest(text)}.json"
     files.write_text(copy, text)
     root = _workflow_root()
-    command = [sys.executable, "-Pm", "snakemake", "--configfile", copy, "--cores", "all"]
+    command = [sys.executable, "-Pm", "snakemake", "--configfile", copy]
     command += ["--snakefile", root / "workflow" / "Snakefile", "--directory", folder]
+    if profile:
+        bundled = root / "profiles" / profile
+        command += [
+            "--profile",
+            Path(profile).absolute() if Path(profile).is_dir() or not bundled.is_dir() else bundled,
+        ]
+    command += [] if profile or "--profile" in snakemake_args else ["--cores", "all"]
     command += ["--workflow-profile", root / "profiles" / "default", "--nolock", *snakemake_args]
     os.execv(sys.executable, list(map(str, command)))

@@ -1,28 +1,17 @@
-"""The workflow's jobs that join records.
+"""The workflow's job that joins the cells' records into tables.
 
-Usage: python -m rematlab.flow MANIFEST OUTPUT
+Usage: python -m rematlab.flow OUTPUT
 """
 
-import json
 import sys
 from pathlib import Path
 
-from rematlab.results import files
-from rematlab.results.collect import CellFiles, collect
+from rematlab.results.collect import collect
+from rematlab.results.runs import listed_cells
 from rematlab.spec.errors import InputError
-
-
-def main(manifest_path: Path, output: Path) -> None:
-    """Write the tables for the cells that a manifest lists."""
-    manifest = json.loads(manifest_path.read_text(encoding="utf-8"))
-    folders = (output / files.CELLS / name for name in manifest["cells"])
-    collect(
-        (CellFiles(folder, manifest["check"], manifest["rounds"]) for folder in folders), output
-    )
-
 
 if __name__ == "__main__":
     try:
-        main(*map(Path, sys.argv[1:]))
+        collect(listed_cells(Path(sys.argv[1])), Path(sys.argv[1]))
     except InputError as error:
         sys.exit(str(error))

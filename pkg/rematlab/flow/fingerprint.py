@@ -20,7 +20,7 @@ _SOURCES = {
         "spec/model.py",
         "spec/target.py",
         *(f"measure/{name}.py" for name in ("compiling", "environment", "flops", "program")),
-        *(f"measure/{name}.py" for name in ("host", "residuals", "supervisor", "worker")),
+        *(f"measure/{name}.py" for name in ("host", "launch", "residuals", "supervisor", "worker")),
         *(f"measure/{name}.py" for name in ("absent", "collectives", "compiler", "hlo")),
         *(f"measure/{name}.py" for name in ("kernels", "roofline", "timeline")),
     ),

@@ -5,23 +5,26 @@ change makes new folders and overwrites none, and what is finished never depends
 records, which a kill can leave half written.
 """
 
+import functools
 import json
-import math
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rematlab.flow.fingerprint import digest, fingerprint
-from rematlab.measure import host
+from rematlab.flow.needs import Cluster, Host, earlier_records
 from rematlab.results import files
+from rematlab.results.runs import MANIFEST_VERSION
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Config
-from rematlab.spec.model import ModelSpec
 from rematlab.spec.plan import AUTO
 
-# The units of the resource `host_share` that one host has.
-WHOLE_HOST = 1000
-_PROCESS_BYTES = 2**30
+CLUSTER_RESOURCES = (
+    *("mem_mb", "runtime", "nodes", "tasks", "mpi", "gres", "tasks_per_gpu", "slurm_extra"),
+    *("hosts", "last_try"),
+)
 
 
 def _folder_name(cell: Cell, text: str, code: str) -> str:
@@ -32,29 +35,42 @@ def _folder_name(cell: Cell, text: str, code: str) -> str:
 
 
 class Grid:
-    """The names of a run's files, and what each job needs."""
+    """The names of a run's files, and what each job needs.
 
-    def __init__(self, config: Config) -> None:
-        self.options = config.options
+    Attributes:
+        tries: On a cluster, how often a job is submitted at most. None where jobs run here.
+    """
+
+    def __init__(
+        self, config: Config, tries: int | None = None, manifest: dict[str, Any] | None = None
+    ) -> None:
+        """A cluster's job gives the run's manifest, since the config may have changed since."""
+        self.options, self.tries = config.options, tries
         self.output = Path(config.options.output).expanduser()
-        code = fingerprint("compile")
+        code = fingerprint("compile") if config.cells else ""
         codes = {False: code, True: code + fingerprint("plan")}
         self.cells = {
             _folder_name(cell, cell.to_json(), codes[cell.plan == AUTO]): cell
             for cell in config.cells
         }
-        self.check_record = f"check-{fingerprint('check')}.parquet"
-        self.time_record = f"time-{fingerprint('time')}-{{round}}.parquet"
+        self._names = (manifest or {}).get("names") or {
+            s: fingerprint(s) for s in ("check", "time")
+        }
+        self.check_record = f"check-{self._names['check']}.parquet"
+        self.time_record = f"time-{self._names['time']}-{{round}}.parquet"
         self._started = time.time()
-        self._accelerator = host.has_accelerator()
+        self._host, self._cluster = Host(), Cluster(self.options)
+        self._request = functools.lru_cache(maxsize=1)(self._cluster_request)
         measure = self.options.measure
         rounds = range(1, self.options.rounds + 1 if measure else 0)
         self._records = {
             "check": self.check_record if measure else None,
             "rounds": [self.time_record.format(round=number) for number in rounds],
         }
-        manifest = {"version": 1, "cells": list(self.cells), **self._records}
-        self.manifest_text = json.dumps(manifest | {"code": fingerprint("collect")})
+        listing = {"version": MANIFEST_VERSION, "cells": list(self.cells), **self._records}
+        self._tables = digest(json.dumps(listing), fingerprint("collect"))
+        how = {"options": self.options.model_dump(), "tries": tries, "names": self._names}
+        self.manifest_text = json.dumps(listing | how | {"stamp": self._tables})
 
     def path(self, *parts: str) -> str:
         """A path in the results folder."""
@@ -72,11 +88,11 @@ class Grid:
     @property
     def manifest(self) -> str:
         """The file that lists the run's cells."""
-        return self.path(files.STATE, "manifest.json")
+        return self.path(files.STATE, files.MANIFEST)
 
     def stamp(self, kind: str) -> str:
         """An empty file whose name changes when the `tables` or the `report` must be made again."""
-        version = digest(self.manifest_text) if kind == "tables" else fingerprint("report")
+        version = self._tables if kind == "tables" else fingerprint("report")
         return self.path(files.STATE, "stamps", kind, version)
 
     def records(self) -> list[str]:
@@ -89,59 +105,49 @@ class Grid:
             if name == files.COMPILED or not cell.target
         ]
 
-    def cell_text(self, cell: str) -> str:
-        """The content of a cell's JSON file."""
-        return self.cells[cell].to_json()
+    def _cell(self, name: str) -> Cell:
+        return self.cells.get(name) or Cell.read(self.in_cell(files.CELL_FILE, name))
 
-    def before_compile(self, cell: str) -> str:
-        """The file that says which plan to compile."""
-        return self.in_cell(
-            files.PLANNED if self.cells[cell].plan == AUTO else files.CELL_FILE, cell
+    def planned(self, wildcards: Any) -> list[str]:
+        """The planner's record, for a cell that waits for one."""
+        is_auto = self._cell(wildcards.cell).plan == AUTO
+        return [self.in_cell(files.PLANNED, wildcards.cell)] if is_auto else []
+
+    def _cluster_request(self, stage: str, name: str, attempt: int, _: int) -> dict[str, Any]:
+        earlier = earlier_records(stage, self.output / files.CELLS / name, self.check_record)
+        return self._cluster.request(
+            stage, self._cell(name), earlier, attempt, attempt >= (self.tries or 1)
         )
 
-    def plan_share(self, cell: str) -> int:
-        """How much of the host the planner takes. For local hardware it times things."""
-        return self.compile_share(cell) if self.cells[cell].target else WHOLE_HOST
+    def _asks(self, stage: str, key: str) -> Callable[[Any, int], Any]:
+        # A job's resources are asked for one by one, and asked again once its inputs exist.
+        return lambda wildcards, attempt: self._request(
+            stage, wildcards.cell, attempt, time.monotonic_ns() // 10**7
+        )[key]
 
-    def compile_share(self, cell: str) -> int:
-        """How much of the host a compile job takes. Compiling for a GPU runs kernels on it."""
-        if self.cells[cell].target:
-            return self._share(4 * _PROCESS_BYTES)
-        return WHOLE_HOST if self._accelerator else self._share(2 * _PROCESS_BYTES)
+    def resources(self, stage: str) -> dict[str, Any]:
+        """A rule's resources."""
+        if self.tries:
+            return {key: self._asks(stage, key) for key in ("host_share", *CLUSTER_RESOURCES)}
+        return {
+            "host_share": lambda wildcards: self._host.share(stage, self._cell(wildcards.cell)),
+            "last_try": 1,
+        }
 
-    def check_share(self, cell: str) -> int:
-        """The same for a check, which on a CPU may run beside others if memory allows."""
-        spec = self.cells[cell]
-        length, model = spec.seq_len or 1, spec.model
-        if self._accelerator or not isinstance(model, ModelSpec):
-            return WHOLE_HOST
-        if model.family == "matmul_chain":
-            length = model.width
-        inner = 30 * model.width + 8 * (model.mlp or 0) + 4 * (model.heads or 0) * length
-        weights = 4 * model.width**2 + 2 * model.width * (model.mlp or 0)
-        # A generous bound on the plain step, in float32 values per layer.
-        values = spec.batch_size * length * inner + 8 * spec.devices * weights
-        logits = (
-            4 * (model.vocab or 0) * (spec.batch_size * length + 4 * spec.devices * model.width)
+    def threads(self, stage: str, cores: int | None) -> Any:
+        """A rule's threads, where Snakemake has so many cores."""
+        if self.tries:
+            return self._asks(stage, "cores")
+        return (cores or 1) if stage == "time" else 1
+
+    def group(self, wildcards: Any) -> str | None:
+        """The group of a compile job that can share a submission with others."""
+        return (
+            "small" if self.tries and self._cluster.is_small(self._cell(wildcards.cell)) else None
         )
-        return self._share(4 * (model.layers * values + logits) + _PROCESS_BYTES)
 
     def print_answer(self) -> None:
         """End a run with what rendering the report said, if this run did that."""
         log = self.output / files.STATE / "logs" / "render.log"
         if log.exists() and log.stat().st_mtime >= self._started:
             print(log.read_text(encoding="utf-8"), flush=True)
-
-    def reopen_interrupted(self) -> None:
-        """Archive the cells that deserve another try: under `retry`, or with a longer timeout."""
-        for marker in (self.output / files.CELLS).glob(f"*/{files.INTERRUPTED}"):
-            folder, cause = marker.parent, marker.read_text()
-            has_longer = cause[:1].isdigit() and float(cause) < self.options.timeout_s
-            if folder.name in self.cells and (self.options.retry or has_longer):
-                archived = self.output / files.ARCHIVE / files.CELLS
-                archived.mkdir(parents=True, exist_ok=True)
-                folder.rename(archived / f"{folder.name}-{time.time_ns()}")
-
-    @staticmethod
-    def _share(needed_bytes: int) -> int:
-        return min(math.ceil(WHOLE_HOST * needed_bytes / (0.75 * host.memory_bytes())), WHOLE_HOST)

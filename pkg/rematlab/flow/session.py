@@ -9,9 +9,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rematlab.flow.grid import Grid
+from rematlab.flow.repair import prepare
 from rematlab.measure import host
 from rematlab.results import files
-from rematlab.spec.config import Config, Source, load_config, load_options
+from rematlab.results.runs import read_manifest
+from rematlab.spec.config import Config, Options, Source, load_config, load_options
 from rematlab.spec.errors import InputError, quote
 
 _READ_ONLY = ("dryrun", "lint", "report", "dag", "rulegraph", "summary", "list_rules", "unlock")
@@ -19,8 +21,10 @@ _READ_ONLY = ("dryrun", "lint", "report", "dag", "rulegraph", "summary", "list_r
 _LOCKS: dict[Path, FileLock] = {}
 
 
-def _sources(workflow: Any) -> list[Source]:
+def _sources(workflow: Any, config: dict[str, Any]) -> list[Source]:
     """The config's layers, read again: Snakemake drops duplicate keys, and guesses types."""
+    if workflow.modifier.is_module:
+        return [Source("the module's config", {key.lower(): v for key, v in config.items()})]
     given = [Path(path) for path in workflow.overwrite_configfiles]
     named = [Path(path) for path in workflow.configfiles[len(given) :]]
     if workflow.config_settings.replace_workflow_config and given:
@@ -48,8 +52,17 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(("Select jobs", "Execute ", "Finished jobid", "Touching"))
 
 
-def _open(workflow: Any) -> Grid:
-    sources = _sources(workflow)
+def _for_job(sources: list[Source]) -> Grid:
+    """In a cluster's job. Reading the config again would be slow, and it may have changed."""
+    output = load_options(sources, ["output"]).output
+    manifest = read_manifest(Path(output).expanduser())
+    return Grid(Config((), Options.parse(manifest["options"])), manifest["tries"], manifest)
+
+
+def _open(workflow: Any, own_config: dict[str, Any]) -> Grid:
+    sources = _sources(workflow, own_config)
+    if not workflow.is_main_process:
+        return _for_job(sources)
     command = _command_line()
     only_figures = command.get("targets") == ["figures"]
     config = Config((), load_options(sources, ["output"])) if only_figures else load_config(sources)
@@ -58,28 +71,29 @@ def _open(workflow: Any) -> Grid:
             f"output: {quote(config.options.output)} has a brace, which Snakemake reads as a "
             "wildcard. Use another name, or `rematlab run -o`"
         )
-    grid = Grid(config)
+    on_cluster = command.get("executor") not in (None, "local", "dryrun", "touch")
+    grid = Grid(config, 1 + command.get("retries", 0) if on_cluster else None)
     if not command.get("verbose"):
         logging.getLogger("snakemake.logging").addFilter(_is_news)
-    if workflow.is_main_process and not any(map(command.get, _READ_ONLY)):
+    if not (only_figures or any(map(command.get, _READ_ONLY))):
         claim(grid.output)
-        grid.reopen_interrupted()
-        files.write_text(Path(grid.manifest), grid.manifest_text)
-        if host.has_nvidia_gpu() and "jax-cuda" not in host.versions():
-            print("Warning: JAX cannot use this host's GPU. Install jax[cuda13].", file=sys.stderr)
+        prepare(grid)
+        needs_gpus = config.options.cluster_gpus if on_cluster else host.has_nvidia_gpu()
+        if needs_gpus and "jax-cuda" not in host.versions():
+            print("Warning: this JAX cannot use a GPU. Install jax[cuda13].", file=sys.stderr)
     return grid
 
 
 def _command_line() -> dict[str, Any]:
-    """Snakemake's arguments, which it does not show to a Snakefile."""
+    """Snakemake's arguments and those of its profiles, which it does not show to a Snakefile."""
     cli = sys.modules.get("snakemake.cli")
-    return vars(cli.get_argument_parser().parse_known_args()[0]) if cli else {}
+    return vars(cli.parse_args(sys.argv[1:])[1]) if cli else {}
 
 
-def open_grid(workflow: Any) -> Grid:
+def open_grid(workflow: Any, config: dict[str, Any]) -> Grid:
     """The grid that Snakemake was asked for. Bad input ends the process with one message."""
     try:
-        return _open(workflow)
+        return _open(workflow, config)
     except InputError as error:
         print(error, file=sys.stderr, flush=True)
         # Snakemake would wrap any exception in a traceback, and exit with 1.

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from rematlab.measure.supervisor import supervise
+from rematlab.measure.supervisor import Job, supervise
 from rematlab.results import files
 from rematlab.results.collect import CellFiles, collect
 from rematlab.results.store import read_rows
@@ -29,7 +29,7 @@ def measure_cell(cell: Cell, options: Options) -> None:
     for stage, name in stages:
         if name:
             cache = output / files.STATE / "cache"
-            print(supervise(stage, folder / name, cache, options.timeout_s, done))
+            print(supervise(stage, folder / name, Job(cache, options.timeout_s), done))
             done += [folder / name] * (stage != "time")
     collect([CellFiles(folder, check, rounds)], output)
 

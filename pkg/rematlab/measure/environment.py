@@ -1,5 +1,6 @@
 """The devices that JAX found, and how much of their memory a cell may use."""
 
+import functools
 import socket
 
 import jax
@@ -7,21 +8,23 @@ import jax
 from rematlab.measure import host
 from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
+from rematlab.train import ranks
 
 DEFAULT_MEMORY_FRACTION = 0.75
 
 
+@functools.cache
 def capacity_bytes(cell: Cell) -> int:
-    """What JAX may allocate on one device. Virtual devices divide the host's memory."""
+    """What JAX may allocate on one device of every rank. Virtual devices divide the host's memory."""
     if cell.target:
         # JAX's allocator takes a share of a GPU, and all of a TPU.
         usual = DEFAULT_MEMORY_FRACTION if cell.target.platform == "gpu" else 1
         return int(cell.target.memory * (cell.memory_fraction or usual))
     stats = jax.local_devices()[0].memory_stats()
     if stats and stats.get("bytes_limit"):
-        return stats["bytes_limit"]
+        return int(-ranks.largest(-stats["bytes_limit"]))
     fraction = cell.memory_fraction or DEFAULT_MEMORY_FRACTION
-    return int(host.memory_bytes() * fraction / cell.devices)
+    return int(-ranks.largest(-host.memory_bytes()) * fraction / cell.devices)
 
 
 def environment_row(cell: Cell) -> Row:

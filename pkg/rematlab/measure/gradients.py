@@ -24,6 +24,7 @@ from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
 from rematlab.spec.model import ModelSpec
 from rematlab.spec.plan import Plan
+from rematlab.train import ranks
 from rematlab.train.passes import stack_contexts
 from rematlab.train.update import first_context
 from rematlab.workload import Tree, map_parts
@@ -119,7 +120,7 @@ def _fitting(cell: Cell, budget_bytes: int, capacity_bytes: int) -> list[tuple[P
 def _gradient(program: Program, step: Any) -> tuple[Tree, float]:
     gc.collect()
     state, metrics = step(*program.inputs())
-    return jax.tree.map(np.array, state.opt_state), float(metrics["loss"])
+    return ranks.whole(state.opt_state), float(metrics["loss"])
 
 
 def reconstruction_error(program: Program) -> float:
@@ -139,7 +140,7 @@ def reconstruction_error(program: Program) -> float:
         state = Backward(store, zero_gradient(y), zero_gradient(shared))
         return schedule.rebuild(state, y, side)[1], x
 
-    return relative_error(*both(program.inputs()[1]))
+    return relative_error(*ranks.whole(both(program.inputs()[1])))
 
 
 def check_gradients(cell: Cell, budget_bytes: int, capacity_bytes: int) -> Row:

@@ -17,6 +17,8 @@ _PLUGINS = (
     "nvidia-cudnn-cu13",
 )
 _NOT_FLAGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_TRACEBACK_FILTERING", "JAX_NUM_CPU_DEVICES")
+# Set for a small job that judges whether a cell would fit the node.
+WHOLE_NODE = "REMATLAB_WHOLE_NODE"
 # PCI codes. Google's network and disk controllers are of other classes.
 _GOOGLE = "0x1ae0"
 _ACCELERATOR_CLASSES = ("0x12", "0xff")
@@ -60,6 +62,8 @@ def processor() -> str:
 def memory_bytes() -> int:
     """The host's memory, or less if a control group allows less."""
     limits = [psutil.virtual_memory().total]
+    if WHOLE_NODE in os.environ:
+        return limits[0]
     root, groups = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
     for line in groups.read_text().splitlines() if groups.exists() else []:
         own = Path(line.split(":", 2)[2].lstrip("/"))
@@ -87,6 +91,15 @@ def has_nvidia_gpu() -> bool:
     if hidden or os.environ.get("JAX_PLATFORMS") == "cpu":
         return False
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
+
+
+def visible_gpus() -> list[str]:
+    """The names that CUDA_VISIBLE_DEVICES has, or could have, for the GPUs that JAX may use."""
+    if not has_nvidia_gpu():
+        return []
+    if inherited := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in inherited.split(",") if name.strip()]
+    return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
 
 
 def has_tpu() -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from rematlab.measure.program import Program
+from rematlab.train import ranks
 
 _PROCESS = Path("/proc/self")
 
@@ -26,13 +27,18 @@ def _release_freed_memory() -> None:
 
 
 def measured_peak_bytes(program: Program) -> int | None:
+    """The largest of any rank's `_own_peak_bytes`."""
+    return int(ranks.largest(_own_peak_bytes(program) or 0)) or None
+
+
+def _own_peak_bytes(program: Program) -> int | None:
     """Peak bytes per device over a step, or None if this system does not tell.
 
     An accelerator's peak cannot be reset, so this must be the first thing that a process runs.
     """
     step = program.traced.lower().compile()
     state, batch = program.inputs()
-    devices = jax.devices()[: program.cell.devices]
+    devices = jax.local_devices()[: program.cell.devices]
     if devices[0].platform != "cpu":
         jax.block_until_ready(step(state, batch))
         return max((d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in devices) or None

@@ -37,6 +37,8 @@ class Program:
         self.workload = workload or workload_of(cell)
         if devices is None and cell.target:
             devices = devices_of(cell.target, cell.devices, cell.devices_per_host)
+        elif devices is None and cell.devices == 1:
+            devices = jax.local_devices()[:1]
         with self.tracing():
             self.step = make_step(
                 self.workload,
@@ -66,18 +68,10 @@ class Program:
     def inputs(self) -> tuple[TrainState, Tree]:
         """A state and a batch on the devices, ready for the compiled step. Always the same ones."""
         state = self.step.init().replace(tx=None)
-        # Made on the CPU, so that a global batch never has to fit on one accelerator.
-        with jax.default_device(_host_device()):
-            batch = jax.jit(self._sample, static_argnums=0)(self.cell.batch_size)
-        return jax.block_until_ready((state, jax.device_put(batch, self.step.batch_sharding)))
+        # Each device makes only its own part, so a global batch never has to fit anywhere.
+        sample = jax.jit(self._sample, static_argnums=0, out_shardings=self.step.batch_sharding)
+        return jax.block_until_ready((state, sample(self.cell.batch_size)))
 
     def _sample(self, batch_size: int) -> Tree:
         assert self.workload.sample_batch is not None
         return self.workload.sample_batch(jax.random.key(1), batch_size)
-
-
-def _host_device() -> Any:
-    try:
-        return jax.devices("cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
-        return jax.devices()[0]

@@ -1,23 +1,24 @@
 """Runs one stage of one cell in a fresh process, and turns that process's death into a row.
 
-Usage: python -m rematlab.measure.supervisor RECORD CACHE TIMEOUT_S [INPUT ...]
+Usage: python -m rematlab.measure.supervisor RECORD CACHE TIMEOUT_S here|cluster LAST_TRY [INPUT ...]
 """
 
-import fcntl
+import functools
 import os
 import platform
 import signal
 import statistics
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from rematlab.measure import host
+from rematlab.measure.launch import claimed_gpus, host_lock, launch
 from rematlab.results import files, schema
-from rematlab.results.store import Row, read_rows, write_rows
+from rematlab.results.store import Row, read_rows, write_record
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
 from rematlab.spec.units import format_bytes, format_seconds
@@ -32,8 +33,19 @@ POOLED_ALLOCATOR = ":".join(
 POOL_GROWTH = 4
 # For measuring memory, the opposite: every large block goes back to the system when it is freed.
 RETURNING_ALLOCATOR = "glibc.malloc.mmap_threshold=65536"
-# The worker's exit code for an error in the user's model.
-BAD_MODEL = 2
+# The last line of a worker that an error ended. Under srun, exit codes do not say which rank's.
+BAD_MODEL, BUG = "(The model or its config is at fault.)", "(The worker failed.)"
+# Its exit code when another rank is gone.
+RANK_LOST = 3
+
+
+class Job(NamedTuple):
+    """How a stage is run. Before a cluster's last try, a death is left for the scheduler to retry."""
+
+    cache: Path
+    timeout_s: float
+    on_cluster: bool = False
+    last_try: bool = True
 
 
 class WorkerFailed(RuntimeError):
@@ -67,55 +79,42 @@ def _environment(stage: str, cell: Cell, upstream: Row) -> dict[str, str]:
     return variables
 
 
-@contextmanager
-def _host_lock(alone: bool) -> Iterator[None]:
-    """Keeps this user's other runs, and jobs that outlived a killed one, away from a timed job."""
-    with (Path(tempfile.gettempdir()) / f"rematlab-{os.getuid()}.lock").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        yield
+def _died(code: int, text: str) -> bool:
+    return (
+        (code == RANK_LOST or code < 0)
+        and code != -signal.SIGINT
+        and not (BUG in text or BAD_MODEL in text)
+    )
 
 
-def _run_worker(command: list[str], variables: dict[str, str], log: Path, timeout_s: float) -> int:
-    with (
-        log.open("w") as file,
-        subprocess.Popen(
-            command, env=variables, stdin=subprocess.PIPE, stdout=file, stderr=subprocess.STDOUT
-        ) as worker,
-    ):
-        try:
-            return worker.wait(timeout_s)
-        finally:
-            worker.kill()
-
-
-def _failure(
-    command: list[str], variables: dict[str, str], record: Path, timeout_s: float
-) -> Row | None:
+def _failure(run: Callable[[IO[str]], int], record: Path, job: Job) -> Row | None:
     """Run the worker. None if it wrote its record; else what became of it."""
     log, interrupted = record.with_suffix(".log"), record.with_name(files.INTERRUPTED)
-    try:
-        code = _run_worker(command, variables, log, timeout_s)
-        if code < 0 and code != -signal.SIGINT:
-            # One signal may be bad luck, or the first of a kill that is about to reach us too.
-            code = _run_worker(command, variables, log, timeout_s)
-    except subprocess.TimeoutExpired:
-        files.write_text(interrupted, str(timeout_s))
-        return {"status": "timeout", "reason": f"no result in {timeout_s:g} s; raise timeout_s"}
-    if code == 0:
-        return None
-    text = log.read_text(errors="replace")
+    # One signal may be bad luck, or the first of a kill that is about to reach us too.
+    for _ in range(2 if job.last_try else 1):
+        try:
+            with log.open("w") as file:
+                code = run(file)
+        except subprocess.TimeoutExpired:
+            files.write_text(interrupted, str(job.timeout_s))
+            reason = f"no result in {job.timeout_s:g} s; raise timeout_s, or set `retry: true`"
+            return {"status": "timeout", "reason": reason}
+        if record.exists():
+            return None
+        if not _died(code, text := log.read_text(errors="replace")):
+            break
     if refused := [line for line in text.splitlines() if "flag" in line and "XLA_FLAGS" in line]:
         return {"status": "unsupported", "reason": refused[0].rpartition("] ")[2][:300]}
-    if code == BAD_MODEL:
-        raise InputError(text.strip())
-    if code > 0 or code == -signal.SIGINT:
-        raise WorkerFailed(f"{text}\nThe worker failed. Its log is {log}")
+    if BAD_MODEL in text:
+        raise InputError(text.partition(BAD_MODEL)[0].strip())
+    if not (_died(code, text) and job.last_try):
+        raise WorkerFailed(f"{text}\nThe worker ended with {code}. Its log is {log}")
     files.write_text(interrupted, "signal")
     retry = "`retry: true` tries again"
     if code == -signal.SIGKILL:
         return {"status": "oom", "reason": f"killed twice, most likely for lack of memory; {retry}"}
-    ended = f"ended twice by {signal.Signals(-code).name}"
-    return {"status": "unsupported", "reason": f"{ended}; see {log.name}; {retry}"}
+    cause = signal.Signals(-code).name if code < 0 else "the loss of a rank"
+    return {"status": "unsupported", "reason": f"ended twice by {cause}; see {log.name}; {retry}"}
 
 
 def _news(stage: str, rows: list[Row]) -> str:
@@ -129,34 +128,53 @@ def _news(stage: str, rows: list[Row]) -> str:
     return format_seconds(statistics.median(row["step_s"] for row in rows))
 
 
-def supervise(
-    stage: str, record: Path, cache: Path, timeout_s: float, upstream_records: Sequence[Path] = ()
-) -> str:
+def _upstream(folder: Path, records: Sequence[Path]) -> Row:
+    paths = dict.fromkeys([*folder.glob(files.COMPILED), *records])
+    return {key: value for path in paths for key, value in read_rows(path)[0].items()}
+
+
+def supervise(stage: str, record: Path, job: Job, upstream_records: Sequence[Path] = ()) -> str:
     """Write a stage's record, unless it is there. Returns a line for the user, or nothing."""
     folder = record.parent
-    cell = Cell.read(folder / files.CELL_FILE)
-    upstream = {k: v for path in upstream_records for k, v in read_rows(path)[0].items()}
+    cell, upstream = Cell.read(folder / files.CELL_FILE), _upstream(folder, upstream_records)
     if upstream.get("status", "ok") not in schema.FITS:
-        write_rows(record, [upstream], schema.RECORD)
+        passed = upstream if stage == "compile" else {k: upstream[k] for k in ("status", "reason")}
+        write_record(record, [passed])
         return ""
     worker = "rematlab.planner.worker" if stage == "plan" else "rematlab.measure.worker"
-    command = [sys.executable, "-Pm", worker, *map(str, (stage, folder, record, cache))]
-    with _host_lock(alone=stage == "time" or (stage == "plan" and not cell.target)):
+    command = [sys.executable, "-Pm", worker, *map(str, (stage, folder, record, job.cache))]
+    variables = _environment(stage, cell, upstream)
+    if job.on_cluster and stage in ("plan", "compile"):
+        variables[host.WHOLE_NODE] = "1"
+    with ExitStack() as locks:
+        # A scheduler has already given this job devices of its own.
+        if not job.on_cluster:
+            locks.enter_context(host_lock(stage == "time" or (stage == "plan" and not cell.target)))
+            if not cell.target and (gpus := locks.enter_context(claimed_gpus(cell.devices))):
+                variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        start = functools.partial(
+            launch,
+            command,
+            variables,
+            cell,
+            folder,
+            timeout_s=job.timeout_s,
+            with_srun=job.on_cluster,
+        )
         # A job that outlived a killed run may have finished this while we waited.
-        if not record.exists():
-            failure = _failure(command, _environment(stage, cell, upstream), record, timeout_s)
-            if failure:
-                write_rows(record, [failure], schema.RECORD)
+        if not record.exists() and (failure := _failure(lambda log: start(log=log), record, job)):
+            write_record(record, [failure])
     return f"{stage:8}{cell.label}: {_news(stage, read_rows(record))}"
 
 
-def main(record: str, cache: str, timeout_s: str, *inputs: str) -> None:
+def main(record: str, cache: str, timeout_s: str, place: str, last_try: str, *inputs: str) -> None:
     """The command that the workflow's rules call."""
-    stage = Path(record).stem.partition("-")[0]
-    upstream = [Path(path) for path in inputs if path.endswith(".parquet")]
+    job = Job(Path(cache), float(timeout_s), place == "cluster", last_try == "1")
     try:
-        line = supervise(stage, Path(record), Path(cache), float(timeout_s), upstream)
-    except (WorkerFailed, InputError) as error:
+        line = supervise(
+            Path(record).stem.partition("-")[0], Path(record), job, list(map(Path, inputs))
+        )
+    except (WorkerFailed, InputError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import socket
 import time
 
 import jax
@@ -12,6 +11,7 @@ from rematlab.measure import host
 from rematlab.measure.environment import environment_row
 from rematlab.measure.program import Program
 from rematlab.results.store import Row
+from rematlab.train import ranks
 
 WARM_UP_S = 0.2
 MIN_STEPS = 3
@@ -39,13 +39,16 @@ def time_steps(program: Program) -> list[Row]:
         while len(times) < steps or (sum(times) < seconds and len(times) < MAX_STEPS):
             start = time.perf_counter()
             state, metrics = jax.block_until_ready(step(state, batch))
-            times.append(time.perf_counter() - start)
+            # Agreeing on the slowest rank's time also lines the ranks up for the next step.
+            times.append(ranks.largest(time.perf_counter() - start))
             loss = metrics["loss"]
         return times
 
     run(1, WARM_UP_S)
     timed_at, busy = time.time(), _busy_seconds()
     times = run(MIN_STEPS, MIN_TIMED_S)
+    # Ranks on one workstation would count each other.
+    shared = "REMATLAB_RANK" in os.environ
     other_load = (_busy_seconds() - busy) / len(host.cores()) / sum(times)
     pooled = jax.default_backend() != "cpu" or "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "")
     warnings = (
@@ -53,13 +56,13 @@ def time_steps(program: Program) -> list[Row]:
     )
     if loss is None or not math.isfinite(loss):
         warnings.append("the loss was not finite after the timed steps")
+    here = environment_row(program.cell)
     common = {
         "timed_at": timed_at,
         "load_1m": psutil.getloadavg()[0],
-        "other_load": min(max(other_load, 0), 1),
+        "other_load": None if shared else min(max(other_load, 0), 1),
         "allocator": "pooled" if pooled else "default",
-        "host": socket.gethostname(),
-        "device_kind": environment_row(program.cell)["device_kind"],
+        **{key: here[key] for key in ("host", "device_kind", "cpu", "cores")},
         "warnings": " | ".join(warnings) or None,
     }
     return [common | {"step": i, "step_s": seconds} for i, seconds in enumerate(times, 1)]

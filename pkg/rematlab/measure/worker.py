@@ -9,8 +9,10 @@ import re
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import jax
 
@@ -19,14 +21,15 @@ from rematlab.measure.environment import capacity_bytes, environment_row
 from rematlab.measure.gradients import check_gradients
 from rematlab.measure.memory import measured_peak_bytes
 from rematlab.measure.program import Program
-from rematlab.measure.supervisor import BAD_MODEL
+from rematlab.measure.supervisor import BAD_MODEL, BUG, RANK_LOST
 from rematlab.measure.timing import time_steps
 from rematlab.models.user import user_traceback
 from rematlab.results import files, schema
-from rematlab.results.store import Row, read_rows, write_rows
+from rematlab.results.store import Row, read_rows, write_record
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.units import format_bytes
+from rematlab.train import ranks
 
 Work = Callable[[str, Cell, Path, Path], list[Row]]
 
@@ -46,9 +49,10 @@ def _compile(cell: Cell, folder: Path, cache: Path) -> list[Row]:
         analysis = analyse(Program(cell))
         for entry in Path(empty).iterdir():
             entry.replace(cache / entry.name)
-    write_rows(folder / files.RESIDUALS, analysis.residuals, schema.RESIDUALS)
-    write_rows(folder / files.TIMELINE, analysis.timeline, schema.TIMELINE)
-    files.write_text(folder / files.JAXPR, f"{analysis.jaxpr}\n")
+    if ranks.is_first():
+        write_record(folder / files.RESIDUALS, analysis.residuals, schema.RESIDUALS)
+        write_record(folder / files.TIMELINE, analysis.timeline, schema.TIMELINE)
+        files.write_text(folder / files.JAXPR, f"{analysis.jaxpr}\n")
     return [analysis.row]
 
 
@@ -74,6 +78,10 @@ def _measure(stage: str, cell: Cell, folder: Path, cache: Path) -> list[Row]:
 def _record(work: Work, stage: str, cell: Cell, folder: Path, cache: Path) -> list[Row]:
     """Not fitting and not being supported are records too."""
     try:
+        if not cell.target and cell.devices % cell.per_host:
+            raise Unsupported(f"devices_per_host: {cell.per_host} does not divide {cell.devices}")
+        # Ranks must agree on this while all are well.
+        capacity_bytes(cell)
         return work(stage, cell, folder, cache)
     except Unsupported as error:
         failure = {"status": "unsupported", "reason": str(error)}
@@ -100,32 +108,49 @@ class _NoPandas:
             raise ModuleNotFoundError(name)
 
 
-def _die_with_supervisor() -> None:
+def die_with_launcher() -> None:
+    """Run this in a thread."""
     # The supervisor holds the other end of this pipe, and nothing is ever written to it.
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
+def _end_by(error: Exception, cell: Cell) -> NoReturn:
+    shown = user_traceback(error, cell)
+    if cell.hosts > 1 and re.search("(?i)gloo|nccl|UNAVAILABLE|DEADLINE_EXC|Barrier", str(error)):
+        print(error, flush=True)
+        os._exit(RANK_LOST)
+    try:
+        if shown or isinstance(error, InputError):
+            print(f"{shown or error}\n{BAD_MODEL}", flush=True)
+        else:
+            print(f"{traceback.format_exc()}\n{BUG}", flush=True)
+    finally:
+        os._exit(1)
+
+
 def serve(work: Work) -> None:
     """Do the stage that the command line names, write its record, and end the process."""
-    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    threading.Thread(target=die_with_launcher, daemon=True).start()
     stage, *paths = sys.argv[1:]
     folder, record, cache = map(Path, paths)
     cell = files.read_cell(folder)
     if cell.model.family != "user":
         sys.meta_path.insert(0, _NoPandas())
     try:
-        rows = _record(work, stage, cell, folder, cache)
+        ranks.join()
+        rows, first = _record(work, stage, cell, folder, cache), ranks.is_first()
+        # Running out of memory may strike one rank alone, while the others wait for it.
+        alone = (folder / files.INTERRUPTED).exists() and rows[0].get("status") == "oom"
+        if not alone:
+            jax.distributed.shutdown()
+        if first or alone:
+            write_record(record, rows)
     except Exception as error:
-        shown = user_traceback(error, cell)
-        if not shown and not isinstance(error, InputError):
-            raise
-        print(shown or error, flush=True)
-        os._exit(BAD_MODEL)
-    write_rows(record, rows, schema.RECORD)
+        _end_by(error, cell)
     sys.stdout.flush()
     # Unloading JAX is slow, and nothing is left to save.
-    os._exit(0)
+    os._exit(RANK_LOST if alone else 0)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from rematlab.remat.stack import run_stack
 from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import CHIPS, resolve_target
+from rematlab.train import ranks
 from rematlab.workload import Stack, Tree
 
 TIMED_LAYERS = 2
@@ -33,7 +34,7 @@ def in_turns(runs: Sequence[Callable[[], object]], seconds: float) -> list[float
         for run in runs:
             start = time.perf_counter()
             jax.block_until_ready(run())
-            turns[-1].append(time.perf_counter() - start)
+            turns[-1].append(ranks.largest(time.perf_counter() - start))
     times = np.array(turns[1:])
     shares = np.median(times / times.sum(1, keepdims=True), 0)
     return (shares * statistics.median(times.sum(1))).tolist()

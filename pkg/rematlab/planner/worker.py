@@ -10,6 +10,7 @@ from rematlab.results import files
 from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import NothingFits
+from rematlab.train import ranks
 
 
 def _plan(_: str, cell: Cell, folder: Path, __: Path) -> list[Row]:
@@ -20,7 +21,8 @@ def _plan(_: str, cell: Cell, folder: Path, __: Path) -> list[Row]:
         reason = str(error)
         row = {"status": "oom", "reason": reason, "peak_bytes": error.peak_bytes}
         return [environment_row(cell) | row]
-    files.write_text(folder / files.PLAN, planned.plan.to_yaml())
+    if ranks.is_first():
+        files.write_text(folder / files.PLAN, planned.plan.to_yaml())
     return [{"status": "compiled", "peak_bytes": planned.peak_bytes}]
 
 

@@ -160,17 +160,24 @@ def plot_overhead(summary: pd.DataFrame) -> Figure:
     for _, group in scenarios(rows):
         if len(plain := group.loc[group["policy"].eq("none"), "step_s"].dropna()):
             rows.loc[group.index, "time"] = group["step_s"] / plain.iloc[0] - 1
-    labels = {"flops": "Extra FLOPs, counted", "time": "Extra time over none, measured"}
-    labels = {column: label for column, label in labels.items() if rows[column].notna().any()}
+    drawn = {"Extra FLOPs, counted": ("flops", rows)} if rows["flops"].notna().any() else {}
+    kinds = rows["device_kind"].replace("cpu (virtual)", "cpu")
+    hardware = list(
+        rows.dropna(subset="time").groupby([kinds, "run", "cpu"], dropna=False, sort=False)
+    )
+    for key, group in hardware[:5]:
+        where = f": {', '.join(filter(pd.notna, key))}" if len(hardware) > 1 else ""
+        drawn[f"Extra time over none, measured{where}"] = ("time", group)
     colors = {name: style["color"] for name, style in policy_styles(summary["policy"]).items()}
-    with panels(list(labels.values()), 1.2 + 0.26 * len(policies)) as (figure, axes):
-        for ax, column in zip(axes, labels, strict=True):
+    with panels(list(drawn), 1.2 + 0.26 * len(policies)) as (figure, axes):
+        for ax, (column, group) in zip(axes, drawn.values(), strict=True):
             common = {"x": column, "y": "policy", "order": policies, "ax": ax}
             bars = {"estimator": "median", "errorbar": None, "alpha": 0.6, "legend": False}
-            sns.barplot(rows, hue="policy", palette=colors, **bars, **common)
-            sns.stripplot(rows, color="0.2", size=3.5, alpha=0.6, jitter=False, **common)
+            sns.barplot(group, hue="policy", palette=colors, **bars, **common)
+            sns.stripplot(group, color="0.2", size=3.5, alpha=0.6, jitter=False, **common)
             ax.set_yticks(
-                range(len(policies)), [short(p) if ax is axes[0] else "" for p in policies]
+                range(len(policies)),
+                [short(p) if ax.get_subplotspec().is_first_col() else "" for p in policies],  # type: ignore[union-attr]
             )
             ax.xaxis.set_major_formatter(ticker.PercentFormatter(1))
             ax.set(xlabel="bar: median; dot: one cell", ylabel="")

@@ -140,6 +140,10 @@ def _write_figures(drawings: Iterable[Any], folder: Path, image_format: str) -> 
 
 def _caveats(summary: pd.DataFrame) -> list[str]:
     caveats = []
+    if unfinished := summary["missing"].notna().sum():
+        caveats.append(
+            f"This run is unfinished: {unfinished} cells have jobs to come, listed below."
+        )
     if wrong := summary["status"].eq("wrong").sum():
         caveats.append(f"Wrong gradients in {wrong} of the cells. They are left out of the advice.")
     if summary["platform"].eq("cpu").any():
@@ -176,7 +180,7 @@ def _context(summary: pd.DataFrame) -> dict[str, Any]:
         "caveats": _caveats(summary),
         "settings": [describe(name, summary[name].dropna().iloc[0]) for name in fixed],
         "rows": records,
-        "failed": [row for row in records if row["status"] not in FITS],
+        "failed": [row for row in records if row["status"] not in FITS or row["missing"]],
         "statuses": summary["status"].value_counts().to_dict(),
         "hardware": hardware.drop_duplicates().fillna("").to_dict("records"),
         "stats": stats,

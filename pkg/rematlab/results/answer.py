@@ -27,8 +27,11 @@ def varying(summary: pd.DataFrame) -> list[str]:
         return summary[name].nunique(dropna=name in ("seq_len", "device_kind")) > 1
 
     names = [name for name in SCENARIO[2:] if name != "device_kind" and varies(name)]
-    kinds = summary.groupby(["devices", "target"])["device_kind"].nunique()
-    return names + ["device_kind"] * bool(kinds.max() > 1)
+    kinds = summary.groupby(["devices", "target", "run"], dropna=False)["device_kind"].nunique()
+    processors = (
+        summary[summary["platform"].eq("cpu")].groupby("run", dropna=False)["cpu"].nunique()
+    )
+    return names + ["device_kind"] * bool(kinds.max() > 1) + ["cpu"] * bool(processors.gt(1).any())
 
 
 def describe(name: str, value: Any) -> str:

@@ -12,7 +12,7 @@ from rematlab.spec.errors import InputError
 
 Row = dict[str, Any]
 # The hardware is no part of what pairs two cells: it is one of the things that may have changed.
-IDENTITY = [*(name for name in SCENARIO if name != "device_kind"), "policy"]
+IDENTITY = [*(name for name in SCENARIO if name not in ("run", "device_kind")), "policy"]
 ENVIRONMENT = (
     "device_kind",
     "cpu",
@@ -28,6 +28,7 @@ METRICS = {"memory": ("peak_bytes", "host_bytes"), "time": ("step_s", "estimated
 
 def _by_identity(summary: pd.DataFrame) -> dict[tuple[Any, ...], Row]:
     rows = summary.astype(object).where(summary.notna(), None).to_dict("records")
+    rows = [row for row in rows if row["status"] != "pending"]
     keyed = {tuple(row[name] for name in IDENTITY): row for row in rows}
     if len(keyed) < len(rows):
         raise InputError("a summary has one cell on several kinds of hardware. Compare single runs")

@@ -13,6 +13,7 @@ CELLS = "cells"
 ARCHIVE = "archive"
 STATE = ".rematlab"
 
+MANIFEST = "manifest.json"
 CELL_FILE = "cell.json"
 # For the policy auto: the search's record, and what it found.
 PLANNED = "plan.parquet"
@@ -21,7 +22,7 @@ COMPILED = "compile.parquet"
 RESIDUALS = "residuals.parquet"
 TIMELINE = "timeline.parquet"
 JAXPR = "jaxpr.txt"
-# Holds the time limit that a cell ran into, or `killed`.
+# Holds the time limit that a cell ran into, or another word for a fault that may pass.
 INTERRUPTED = "interrupted"
 
 

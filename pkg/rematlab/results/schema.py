@@ -6,7 +6,7 @@ SCHEMA_VERSION = 1
 VERSION_KEY = b"rematlab_schema_version"
 
 FITS = ("ok", "compiled")
-STATUSES = (*FITS, "oom", "timeout", "unsupported", "wrong")
+STATUSES = (*FITS, "oom", "timeout", "unsupported", "wrong", "pending")
 
 
 class Column(NamedTuple):
@@ -52,6 +52,7 @@ _SETTINGS = _table(
     ("target_spec", "string", "Every figure of a target that was not present, as JSON."),
     ("ignored", "string", "Settings that a user's model does not take. Their columns are null."),
     ("plan", "string", "The resolved plan, as JSON. It is a valid plan file."),
+    ("run", "string", "In a merged report, the folder that the row came from."),
     ("cell", "string", "The name of the cell's folder; joins the tables."),
 )
 _ENVIRONMENT = _table(
@@ -72,6 +73,7 @@ _OUTCOME = _table(
     ("status", "string", f"One of {', '.join(STATUSES)}."),
     ("reason", "string", "Why the status is neither ok nor compiled."),
     ("warnings", "string", "Separated by ` | `."),
+    ("missing", "string", "In an unfinished run, the cell's jobs that are still to come."),
     ("comparable", "bool", "False if the plan's saving cannot show on this backend."),
 )
 _COUNTED = _table(
@@ -144,7 +146,7 @@ STEPS = (
         ("timed_at", "double", "Unix time at which that process began timing."),
     )
     | _LOAD
-    | {name: SUMMARY[name] for name in ("host", "device_kind")}
+    | {name: SUMMARY[name] for name in ("host", "device_kind", "cpu", "cores")}
 )
 RESIDUALS = KEY | _table(
     "counted",
@@ -185,5 +187,6 @@ SCENARIO = (
     "xla_flags",
     "memory_limit",
     "memory_fraction",
+    "run",
     "device_kind",
 )

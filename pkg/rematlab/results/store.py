@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rematlab.results.files import replacing
-from rematlab.results.schema import SCHEMA_VERSION, TABLES, VERSION_KEY, Column
+from rematlab.results.schema import RECORD, SCHEMA_VERSION, TABLES, VERSION_KEY, Column
 from rematlab.spec.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,10 +28,20 @@ def to_table(rows: Sequence[Row], columns: Mapping[str, Column]) -> pa.Table:
     return pa.Table.from_pylist(rows, pa.schema(fields, {VERSION_KEY: str(SCHEMA_VERSION)}))
 
 
-def write_rows(path: Path, rows: Sequence[Row], columns: Mapping[str, Column]) -> None:
+def write_table(path: Path, table: pa.Table) -> None:
     """Write a whole table, or leave the old one."""
     with replacing(path) as scratch, scratch.open("wb") as file:
-        pq.write_table(to_table(rows, columns), file)
+        pq.write_table(table.replace_schema_metadata({VERSION_KEY: str(SCHEMA_VERSION)}), file)
+
+
+def write_rows(path: Path, rows: Sequence[Row], columns: Mapping[str, Column]) -> None:
+    """The same, from rows."""
+    write_table(path, to_table(rows, columns))
+
+
+def write_record(path: Path, rows: Sequence[Row], columns: Mapping[str, Column] = RECORD) -> None:
+    """The same, with only the columns that the rows have: a large run reads very many of these."""
+    write_rows(path, rows, {name: columns[name] for row in rows for name in row})
 
 
 def read_table(path: Path) -> pa.Table:
@@ -55,15 +65,15 @@ def read_rows(path: Path) -> list[Row]:
     return [{k: v for k, v in row.items() if v is not None} for row in read_table(path).to_pylist()]
 
 
-def read_frame(folder: str | os.PathLike[str], name: str) -> pd.DataFrame:
+def read_checked(folder: str | os.PathLike[str], name: str) -> pa.Table:
     """One of a results folder's tables."""
     path = Path(folder) / f"{name}.parquet"
     table = read_table(path)
     if missing := [column for column in TABLES[name] if column not in table.column_names]:
         raise InputError(f"{path}: lacks the column {missing[0]}. Use the file that a run wrote")
-    return table.to_pandas()
+    return table
 
 
 def read_summary(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """The summary of a results folder: one row per cell, with the columns of docs/results.md."""
-    return read_frame(folder, "summary")
+    return read_checked(folder, "summary").to_pandas()

@@ -66,6 +66,11 @@ class Cell(Value):
         return min(self.devices_per_host or usual, self.devices)
 
     @property
+    def hosts(self) -> int:
+        """How many processes run the cell. Compiling for a target takes one."""
+        return 1 if self.target or self.devices % self.per_host else self.devices // self.per_host
+
+    @property
     def batch_shards(self) -> int:
         """Into how many parts the batch is split. Tensor-parallel devices share one."""
         return max(self.devices // self.tensor_parallel, 1)

@@ -40,6 +40,9 @@ class Options(Value):
     rounds: Annotated[int, between(1, 100)] = 3
     timeout_s: Annotated[float, Field(gt=0, le=10**6)] = 1800
     retry: bool = False
+    cluster_gpus: bool = True
+    cluster_cores: Annotated[int, between(1, 1024)] = 8
+    exclusive: bool = False
     output: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] = "results"
 
 

@@ -1,0 +1,53 @@
+"""Before a run: sets aside what is damaged or deserves another try, so that it is made again."""
+
+import os
+import time
+from pathlib import Path
+
+from rematlab.flow.grid import Grid
+from rematlab.results import files, schema
+
+_PARQUET_END = b"PAR1"
+
+
+def _is_cut_short(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - len(_PARQUET_END), len(_PARQUET_END)))
+        return file.read() != _PARQUET_END
+
+
+def _archive(path: Path, output: Path) -> None:
+    archived = output / files.ARCHIVE / path.relative_to(output)
+    archived.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(archived.with_name(f"{path.name}-{time.time_ns()}"))
+
+
+def _deserves_retry(folder: Path, grid: Grid) -> bool:
+    marker = folder / files.INTERRUPTED
+    if not marker.exists():
+        return False
+    cause = marker.read_text()
+    return grid.options.retry or (cause[:1].isdigit() and float(cause) < grid.options.timeout_s)
+
+
+def prepare(grid: Grid) -> None:
+    """Leave only whole files, and write the manifest and each cell's file."""
+    output = grid.output
+    tables = (output / f"{name}.parquet" for name in schema.TABLES)
+    damaged = [path for path in tables if path.exists() and _is_cut_short(path)]
+    for name, cell in grid.cells.items():
+        folder, text = output / files.CELLS / name, cell.to_json()
+        if _deserves_retry(folder, grid):
+            _archive(folder, output)
+        cut = [path for path in folder.glob("*.parquet") if _is_cut_short(path)]
+        if {files.RESIDUALS, files.TIMELINE} & {path.name for path in cut}:
+            cut += [path for path in folder.glob(files.COMPILED) if path not in cut]
+        damaged += cut
+        path = folder / files.CELL_FILE
+        if not path.exists() or path.read_bytes() != text.encode():
+            # This file is checked at every start, so it need not wait for the disk.
+            folder.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+    for path in damaged:
+        _archive(path, output)
+    files.write_text(Path(grid.manifest), grid.manifest_text)

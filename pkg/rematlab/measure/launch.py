@@ -1,0 +1,128 @@
+"""Starts a cell's processes on devices of their own, and ends them together."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from rematlab.measure import host
+from rematlab.spec.cell import Cell
+
+POLL_S = 0.05
+# A shell, and srun, report death by a signal as this plus its number.
+_SIGNALLED = 128
+
+
+def _lock_file(name: str) -> IO[str]:
+    return (Path(tempfile.gettempdir()) / f"rematlab-{os.getuid()}{name}.lock").open("a")
+
+
+@contextmanager
+def host_lock(alone: bool) -> Iterator[None]:
+    """Keeps this user's other runs, and jobs that outlived a killed one, away from a timed job."""
+    with _lock_file("") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
+
+
+def _try_lock(stack: ExitStack, gpu: str) -> bool:
+    try:
+        file = stack.enter_context(_lock_file(f"-gpu-{gpu.replace('/', '_')}"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def claimed_gpus(count: int) -> Iterator[list[str]]:
+    """So many of the visible GPUs, or all, once no other job of this user holds them."""
+    visible = host.visible_gpus()
+    while True:
+        with ExitStack() as stack:
+            held: list[str] = []
+            for gpu in visible:
+                held += [gpu] if len(held) < count and _try_lock(stack, gpu) else []
+            if len(held) == min(count, len(visible)):
+                yield held
+                return
+        # Holding some while waiting for more could block another job that does the same.
+        time.sleep(0.2 + os.getpid() % 10 / 50)
+
+
+def _processes(
+    command: list[str], variables: dict[str, str], cell: Cell, meeting: Path, with_srun: bool
+) -> list[tuple[list[str], dict[str, str]]]:
+    if cell.hosts == 1:
+        return [(command, variables)]
+    variables = variables | {
+        "REMATLAB_RANKS": str(cell.hosts),
+        "REMATLAB_MEETING": str(meeting.absolute()),
+        "JAX_NUM_CPU_DEVICES": str(cell.per_host),
+        # Ranks must build the same program, whatever the order of a set.
+        "PYTHONHASHSEED": "0",
+    }
+    if with_srun:
+        # The job's own list is that of its first node.
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
+        size = [f"--nodes={cell.hosts}", f"--ntasks={cell.hosts}", "--ntasks-per-node=1"]
+        return [(["srun", *size, "--kill-on-bad-exit=1", "--export=ALL", *command], variables)]
+    gpus = list(filter(None, variables.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    shares = (gpus[rank * cell.per_host :][: cell.per_host] for rank in range(cell.hosts))
+    return [
+        (
+            command,
+            variables
+            | {"REMATLAB_RANK": str(rank)}
+            | ({"CUDA_VISIBLE_DEVICES": ",".join(own)} if gpus else {}),
+        )
+        for rank, own in enumerate(shares)
+    ]
+
+
+def _wait(workers: list[Any], timeout_s: float) -> int:
+    deadline = time.monotonic() + timeout_s
+    while True:
+        codes = [worker.poll() for worker in workers]
+        if any(codes) or None not in codes:
+            code = min(filter(None, codes), default=0)
+            return _SIGNALLED - code if _SIGNALLED < code < _SIGNALLED + signal.NSIG else code
+        if time.monotonic() > deadline:
+            raise subprocess.TimeoutExpired(workers[0].args, timeout_s)
+        time.sleep(POLL_S)
+
+
+def launch(
+    command: list[str],
+    variables: dict[str, str],
+    cell: Cell,
+    folder: Path,
+    *,
+    log: IO[str] | None = None,
+    timeout_s: float = float("inf"),
+    with_srun: bool = False,
+) -> int:
+    """Run a command once for each of the cell's hosts. The first failure ends all, and is returned.
+
+    The command must end when its standard input does, which is when this process ends.
+    """
+    meeting = folder / f".meeting-{uuid.uuid4().hex}"
+    streams: Any = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log and subprocess.STDOUT}
+    with ExitStack() as stack:
+        stack.callback(meeting.unlink, missing_ok=True)
+        workers = []
+        for own_command, own_variables in _processes(command, variables, cell, meeting, with_srun):
+            worker = stack.enter_context(
+                subprocess.Popen(own_command, env=own_variables, **streams)
+            )
+            # srun passes a polite signal on to its tasks, and could not pass on a kill.
+            stack.callback(worker.terminate if own_command[0] == "srun" else worker.kill)
+            workers.append(worker)
+        return _wait(workers, timeout_s)

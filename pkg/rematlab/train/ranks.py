@@ -1,0 +1,76 @@
+"""Several processes that run one program: how they meet, and how they agree."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from rematlab.results import files
+from rematlab.workload import Tree
+
+# The launcher stops the others at once when a rank dies. This is for when it cannot.
+HEARTBEAT_TIMEOUT_S = 20
+MEETING_TIMEOUT_S = 300
+LOOPBACK = "127.0.0.1"
+
+
+def _address(meeting: Path, rank: int) -> str:
+    """Rank 0 picks a port, and tells the others through a file that they all see."""
+    if rank == 0:
+        own = LOOPBACK if "REMATLAB_RANK" in os.environ else os.environ["SLURM_LAUNCH_NODE_IPADDR"]
+        with socket.create_server((own, 0)) as probe:
+            port = probe.getsockname()[1]
+        files.write_text(meeting, f"{own}:{port}")
+    deadline = time.monotonic() + MEETING_TIMEOUT_S
+    # Listing the folder gets past a network file system's memory that the file was missing.
+    while meeting not in meeting.parent.iterdir():
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"{meeting}: rank 0 did not write it. All hosts must share the folder"
+            )
+        time.sleep(0.1)
+    return meeting.read_text()
+
+
+def join() -> None:
+    """Connect to the other ranks, if a launcher started this process as one of several."""
+    if "REMATLAB_MEETING" not in os.environ:
+        return
+    rank = int(os.environ.get("REMATLAB_RANK") or os.environ["SLURM_PROCID"])
+    address = _address(Path(os.environ["REMATLAB_MEETING"]), rank)
+    jax.distributed.initialize(
+        address,
+        int(os.environ["REMATLAB_RANKS"]),
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S,
+    )
+
+
+def is_first() -> bool:
+    """Whether this is the process that writes."""
+    return jax.process_index() == 0
+
+
+def largest(value: float) -> float:
+    """The largest of all ranks' values, on every rank."""
+    if jax.process_count() == 1:
+        return value
+    # As bytes, since JAX would round a float64 to 32 bits.
+    gathered = multihost_utils.process_allgather(np.array([value], np.float64).view(np.uint8))
+    return float(np.ascontiguousarray(gathered).view(np.float64).max())
+
+
+def whole(tree: Tree) -> Tree:
+    """Arrays that may span hosts, as NumPy arrays on every rank."""
+
+    def one(x: jax.Array) -> np.ndarray:
+        local = getattr(x, "is_fully_addressable", True)
+        return np.array(x if local else multihost_utils.process_allgather(x, tiled=True))
+
+    return jax.tree.map(one, tree)
