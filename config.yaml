@@ -31,6 +31,7 @@ rounds: 3                   # fresh processes that time each cell
 timeout_s: 1800             # for each job
 retry: false                # true runs the cells again that timed out or were killed
 output: results
+convergence: null           # a training config, for `snakemake convergence`
 
 # Only for a cluster; see docs/cluster.md.
 cluster_gpus: true          # false runs the cells on the nodes' CPUs

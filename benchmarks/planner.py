@@ -46,7 +46,7 @@ def compare(cell: Cell, rounds: int) -> None:
     times = race(named + steps, rounds)
     print(
         f"\n{cell.model.name}, {cell.batch_size} × {cell.seq_len or 1}\n\n"
-        "| budget MiB | plan | compiles | search s | s | model's error | named | speed over it "
+        "| budget MiB | plan | compiles | search s | s | model's error | named | speed "
         "| quartiles |\n" + "|---" * 9 + "|"
     )
     for index, (planned, rating_s, search_s) in enumerate(found):

@@ -10,13 +10,16 @@ import rematlab
 
 class Block(nn.Module):
     dtype: str
+    training: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         attention = nn.MultiHeadAttention(4, dtype=self.dtype)
         x += attention(nn.LayerNorm(dtype=self.dtype)(x), mask=nn.make_causal_mask(x[..., 0]))
         hidden = nn.gelu(nn.Dense(4 * WIDTH, dtype=self.dtype)(x))
-        return x + nn.Dropout(0.1, deterministic=False)(nn.Dense(WIDTH, dtype=self.dtype)(hidden))
+        return x + nn.Dropout(0.1, deterministic=not self.training)(
+            nn.Dense(WIDTH, dtype=self.dtype)(hidden)
+        )
 
 
 class Model(nn.Module):
@@ -39,8 +42,8 @@ class Model(nn.Module):
         return self.logits(x)
 
 
-def workload(seq_len: int, dtype: str) -> rematlab.Workload:
-    model, block = Model(dtype), Block(dtype)
+def workload(seq_len: int, dtype: str, training: bool) -> rematlab.Workload:
+    model, block = Model(dtype), Block(dtype, training)
     return rematlab.from_model(
         init=lambda key: model.init(key, jnp.zeros((1, 1), int)),
         layers=lambda weights: [weights["params"][f"blocks_{i}"] for i in range(LAYERS)],

@@ -8,7 +8,7 @@ import importlib
 from typing import Any
 
 _MODULES = {
-    "spec.errors": ("InputError", "NothingFits", "Unsupported"),
+    "spec.errors": ("Diverged", "InputError", "NothingFits", "Unsupported"),
     "planner.planning": ("plan",),
     "spec.plan": ("Plan",),
     "workload": ("Chain", "Context", "Frozen", "Positionwise", "Reversible", "Stack", "Workload"),
@@ -21,6 +21,10 @@ _MODULES = {
     "train.mesh": ("shard_batch",),
     "train.state": ("TrainState", "ema_update"),
     "train.step": ("make_step",),
+    "train.adasum": ("adasum",),
+    "loop.fit": ("fit",),
+    "loop.generate": ("generate",),
+    "report.convergence": ("plot_convergence",),
     "results.store": ("read_summary",),
     "report.fits": ("plot_fits", "plot_timeline"),
     "report.growth": ("plot_growth",),

@@ -136,6 +136,7 @@ class Workload:
         matrix_dtype: The dtype that blocks and head cast their matrices to before any use. FSDP
             gathers them in it.
         optimizer: An Optax optimizer that the grid uses in place of its `optimizer` setting.
+        logits: With the head's arguments. Evaluation needs it for accuracy and your own metrics.
     """
 
     init: Callable[[jax.Array], dict[str, Tree]]
@@ -147,3 +148,4 @@ class Workload:
     param_axes: Tree = None
     matrix_dtype: Any = None
     optimizer: Any = None
+    logits: Callable[[Tree, Tree, Tree, Context], jax.Array] | None = None

@@ -37,8 +37,9 @@ def _configure(folder):
         f"StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool-%n",
         f"SlurmctldPidFile={folder}/control.pid SlurmdPidFile={folder}/%n.pid",
         f"SlurmctldLogFile={folder}/control.log SlurmdLogFile={folder}/%n.log",
-        "ProctrackType=proctrack/linuxproc TaskPlugin=task/none JobAcctGatherType=jobacct_gather/none",
-        "SelectType=select/cons_tres SelectTypeParameters=CR_Core_Memory GresTypes=gpu MpiDefault=none",
+        "ProctrackType=proctrack/linuxproc TaskPlugin=task/none",
+        "JobAcctGatherType=jobacct_gather/none",
+        "SelectType=select/cons_tres SelectTypeParameters=CR_Core_Memory GresTypes=gpu",
         "SlurmdParameters=config_overrides CommunicationParameters=NoInAddrAny,NoCtldInAddrAny",
         "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0 MinJobAge=3600 KillWait=5",
     ]

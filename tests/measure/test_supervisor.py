@@ -87,8 +87,8 @@ def test_each_rank_gets_its_own_gpus_and_one_death_ends_all(tmp_path):
     code = (
         "import os, pathlib, time; rank = os.environ['REMATLAB_RANK']; "
         "pathlib.Path(rank).write_text(os.environ['CUDA_VISIBLE_DEVICES'])\n"
-        "while rank == '0' or not os.path.exists('0') or not os.path.getsize('0'): time.sleep(0.1)\n"
-        "os.kill(os.getpid(), 9)"
+        "while rank == '0' or not os.path.exists('0'): time.sleep(0.1)\n"
+        "time.sleep(0.5); os.kill(os.getpid(), 9)"
     )
     command = [sys.executable, "-c", f"import os; os.chdir({str(tmp_path)!r})\n{code}"]
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}

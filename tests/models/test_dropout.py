@@ -51,3 +51,11 @@ def test_no_two_features_are_correlated():
 def test_a_slice_of_the_batch_gets_the_same_slice_of_the_mask():
     part = keep_mask((2, 10, 256), 0.5, Context(examples=jnp.array([9, 4]), offset=30), 0)
     np.testing.assert_array_equal(part, mask()[[9, 4], 30:40])
+
+
+@pytest.mark.parametrize(("name", "axis"), [("batch", 0), ("length", 1), ("features", 2)])
+def test_a_shared_mask_is_the_same_along_that_axis_alone(name, axis):
+    kept = np.asarray(dropout(jnp.ones((9, 9, 9)), 0.5, Context(), shared=[name]))
+    assert [bool(np.ptp(kept, other).any()) for other in range(3)] == [
+        other != axis for other in range(3)
+    ]

@@ -12,6 +12,7 @@ from rematlab.spec.units import parse_bytes
 from rematlab.spec.yaml_text import read_yaml
 from tests.helpers import ROOT, cell, grid
 
+GRIDS = sorted(path for path in ROOT.glob("examples/*.yaml") if "steps" not in read_yaml(path))
 CLEAN = (
     "models: [{name: a, base: vit_t, dropout: 0.0001}]\n"
     "policies: [none]\ndevices: 2\nmeasure: false\n"
@@ -131,7 +132,7 @@ def test_the_default_config_shows_every_key():
     assert set(read_yaml(ROOT / "config.yaml")) == set(KEYS)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", GRIDS, ids=lambda path: path.name)
 def test_an_example_means_the_same_with_and_without_the_default_config(path):
     alone = load_config([Source.file(path)])
     assert alone == load_config([Source.file(ROOT / "config.yaml"), Source.file(path)])

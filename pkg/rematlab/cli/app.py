@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its work only when it runs, to start quickly."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +9,10 @@ import typer
 
 import rematlab
 from rematlab.cli.flags import Json, Model, option, source_of, with_cell_flags
+from rematlab.measure.host import jax_defaults
 from rematlab.spec.catalog import POLICIES
 from rematlab.spec.config import load_config
-from rematlab.spec.errors import InputError, NothingFits, Unsupported
+from rematlab.spec.errors import Diverged, InputError, NothingFits, Unsupported
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -140,6 +142,33 @@ def compare(
     raise typer.Exit(int(compare_folders(before, after, metric, tolerance, as_json)))
 
 
+@app.command()
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML file that describes the run.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.")],
+    policy: Annotated[str | None, option("In place of the config's.")] = None,
+) -> None:
+    """Train a model under a plan, or resume. Exits 1 if it diverges."""
+    from rematlab.cli.train import train_command
+
+    raise typer.Exit(train_command(config, output, policy))
+
+
+@app.command()
+def generate(
+    folder: Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")],
+    prompt: Annotated[str, option("What to go on from, or an encoder's source.", "TEXT")] = "",
+    max_tokens: Annotated[int, option("At most so many.", "N")] = 200,
+    temperature: Annotated[float, option("0 is greedy.", "T")] = 1.0,
+    seed: Annotated[int, option("Of the sampling.", "N")] = 0,
+    ema: Annotated[bool, typer.Option("--ema", help="Use the averaged weights.")] = False,
+) -> None:
+    """Print what a trained model writes after a prompt."""
+    os.environ.update(jax_defaults())
+    options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "ema": ema}
+    print(rematlab.generate(folder, prompt, **options))
+
+
 def main() -> None:
     """Bad input exits 2 with one message."""
     try:
@@ -147,7 +176,7 @@ def main() -> None:
     except (InputError, Unsupported) as error:
         print(error, file=sys.stderr)
         sys.exit(2)
-    except NothingFits as error:
+    except (NothingFits, Diverged) as error:
         sys.exit(f"Error: {error}.")
     except OSError as error:
         if error.filename is None:

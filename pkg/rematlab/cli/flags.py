@@ -58,14 +58,23 @@ def with_cell_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def source_of(model: str, policy: str, flags: dict[str, str | None]) -> Source:
-    """A command line as the config of one cell."""
+def _source(texts: dict[str, str | None]) -> Source:
     values: dict[str, Any] = {}
-    for key, text in (flags | {"models": model, "policies": policy}).items():
+    for key, text in texts.items():
         if text is not None:
             with located(key):
                 values[key] = parse_yaml(text) if text.lstrip().startswith("{") else text
     return Source("command line", values)
+
+
+def source_of(model: str, policy: str, flags: dict[str, str | None]) -> Source:
+    """A command line as the config of one cell."""
+    return _source(flags | {"models": model, "policies": policy})
+
+
+def policy_source(policy: str) -> Source:
+    """`--policy` alone."""
+    return _source({"policies": policy})
 
 
 def assumed(cell: Cell) -> str:

@@ -12,6 +12,7 @@ from rematlab.spec.catalog import plan_path
 from rematlab.spec.config import Source, load_config
 from rematlab.spec.hub import is_hub_model, local_source
 from rematlab.spec.user_model import is_user_model
+from rematlab.spec.yaml_text import NULLS
 
 
 def _workflow_root() -> Path:
@@ -33,6 +34,8 @@ def portable(source: Source) -> dict[str, Any]:
             return str((source.folder / Path(entry.strip()).expanduser()).absolute())
         if key == "models" and is_hub_model(entry) and (path := local_source(entry, source.folder)):
             return f"hf:{path.absolute()}"
+        if key == "convergence" and str(entry).lower() not in NULLS:
+            return str((source.folder / Path(entry).expanduser()).absolute())
         path = plan_path(entry, source.folder) if key == "policies" else None
         return str(path.absolute()) if path else entry
 

@@ -10,9 +10,9 @@ from rematlab.spec.errors import InputError
 
 
 @contextmanager
-def jax_for(cell: Cell) -> Iterator[None]:
+def jax_for(cell: Cell, is_rank: bool = False) -> Iterator[None]:
     """Starts JAX with the cell's devices and flags. A fault in the user's model is bad input."""
-    os.environ.update(cell_environment(cell))
+    os.environ.update({} if is_rank else cell_environment(cell))
     # JAX reads those variables when it is imported.
     import jax
 

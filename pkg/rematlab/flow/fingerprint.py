@@ -25,6 +25,7 @@ _SOURCES = {
         *(f"measure/{name}.py" for name in ("kernels", "roofline", "timeline")),
     ),
     "plan": ("planner/*.py",),
+    "train": ("loop/*.py",),
     "check": ("measure/gradients.py", "measure/memory.py"),
     "time": ("measure/timing.py",),
     "collect": (

@@ -13,13 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rematlab.flow.convergence import runs_of
 from rematlab.flow.fingerprint import digest, fingerprint
-from rematlab.flow.needs import Cluster, Host, earlier_records
+from rematlab.flow.needs import WHOLE_HOST, Cluster, Host, earlier_records
 from rematlab.results import files
 from rematlab.results.runs import MANIFEST_VERSION
 from rematlab.spec.cell import Cell
-from rematlab.spec.config import Config
+from rematlab.spec.config import Config, Source
 from rematlab.spec.plan import AUTO
+from rematlab.spec.training import load_training
 
 CLUSTER_RESOURCES = (
     *("mem_mb", "runtime", "nodes", "tasks", "mpi", "gres", "tasks_per_gpu", "slurm_extra"),
@@ -58,6 +60,7 @@ class Grid:
         }
         self.check_record = f"check-{self._names['check']}.parquet"
         self.time_record = f"time-{self._names['time']}-{{round}}.parquet"
+        self.runs: dict[str, str] = manifest["runs"] if manifest else runs_of(config)
         self._started = time.time()
         self._host, self._cluster = Host(), Cluster(self.options)
         self._request = functools.lru_cache(maxsize=1)(self._cluster_request)
@@ -70,7 +73,7 @@ class Grid:
         listing = {"version": MANIFEST_VERSION, "cells": list(self.cells), **self._records}
         self._tables = digest(json.dumps(listing), fingerprint("collect"))
         how = {"options": self.options.model_dump(), "tries": tries, "names": self._names}
-        self.manifest_text = json.dumps(listing | how | {"stamp": self._tables})
+        self.manifest_text = json.dumps(listing | how | {"stamp": self._tables, "runs": self.runs})
 
     def path(self, *parts: str) -> str:
         """A path in the results folder."""
@@ -133,6 +136,14 @@ class Grid:
             "host_share": lambda wildcards: self._host.share(stage, self._cell(wildcards.cell)),
             "last_try": 1,
         }
+
+    def training_resources(self) -> dict[str, Any]:
+        """Those of a run of the target `convergence`, which is timed too."""
+        if not (self.tries and self.options.convergence):
+            return {"host_share": WHOLE_HOST}
+        cell = load_training(Source.file(Path(self.options.convergence))).cell
+        request = self._cluster.request("time", cell, [], attempt=3, is_last=True)
+        return {key: request[key] for key in ("host_share", *CLUSTER_RESOURCES)}
 
     def threads(self, stage: str, cores: int | None) -> Any:
         """A rule's threads, where Snakemake has so many cores."""

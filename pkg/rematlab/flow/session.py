@@ -71,6 +71,8 @@ def _open(workflow: Any, own_config: dict[str, Any]) -> Grid:
             f"output: {quote(config.options.output)} has a brace, which Snakemake reads as a "
             "wildcard. Use another name, or `rematlab run -o`"
         )
+    if "convergence" in command.get("targets", ()) and not config.options.convergence:
+        raise InputError("convergence: has no value. Name a training config")
     on_cluster = command.get("executor") not in (None, "local", "dryrun", "touch")
     grid = Grid(config, 1 + command.get("retries", 0) if on_cluster else None)
     if not command.get("verbose"):

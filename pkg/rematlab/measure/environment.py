@@ -15,7 +15,7 @@ DEFAULT_MEMORY_FRACTION = 0.75
 
 @functools.cache
 def capacity_bytes(cell: Cell) -> int:
-    """What JAX may allocate on one device of every rank. Virtual devices divide the host's memory."""
+    """What JAX may allocate on any one device. Virtual devices divide the host's memory."""
     if cell.target:
         # JAX's allocator takes a share of a GPU, and all of a TPU.
         usual = DEFAULT_MEMORY_FRACTION if cell.target.platform == "gpu" else 1

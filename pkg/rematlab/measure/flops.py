@@ -75,4 +75,5 @@ def _equation_flops(equation: Any) -> float:
         return max(inner)
     if name == "shard_map":
         return sum(inner) * params["mesh"].size
-    return sum(inner) * trips(equation) if name in ("scan", "while") and sum(inner) else sum(inner)
+    once = math.fsum(inner)
+    return once * trips(equation) if name in ("scan", "while") and once else once

@@ -76,9 +76,10 @@ def _in_user_code(jaxpr: Any) -> bool:
 
 def _saved(jaxpr: Any) -> Iterator[Row]:
     backward: set[Any] = set()
-    forward, kept = set(), {}
+    forward: set[Any] = set()
+    kept: dict[Any, None] = {}
     for equation in jaxpr.eqns:
-        inputs = [var for var in equation.invars if isinstance(var, Var)]
+        inputs: list[Any] = [var for var in equation.invars if isinstance(var, Var)]
         if "transpose(" in str(equation.source_info.name_stack):
             kept |= {var: None for var in inputs if var in forward and var.aval.shape}
             backward.update(equation.outvars)

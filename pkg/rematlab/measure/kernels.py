@@ -23,7 +23,7 @@ _UPDATES = ("dynamic_update_slice", "scatter")
 class Kernel(NamedTuple):
     """`bytes` go to and from device memory, or over the link to the host if `to_host`."""
 
-    count: float
+    times: float
     flops: float
     bytes: float
     scope: str

@@ -4,6 +4,7 @@ import fcntl
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
@@ -108,10 +109,12 @@ def launch(
     log: IO[str] | None = None,
     timeout_s: float = float("inf"),
     with_srun: bool = False,
+    patient: bool = False,
 ) -> int:
     """Run a command once for each of the cell's hosts. The first failure ends all, and is returned.
 
-    The command must end when its standard input does, which is when this process ends.
+    The command must end when its standard input does, which is when this process ends. If
+    `patient`, SIGTERM is passed on and the ranks are waited for, so that they can save.
     """
     meeting = folder / f".meeting-{uuid.uuid4().hex}"
     streams: Any = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log and subprocess.STDOUT}
@@ -125,4 +128,14 @@ def launch(
             # srun passes a polite signal on to its tasks, and could not pass on a kill.
             stack.callback(worker.terminate if own_command[0] == "srun" else worker.kill)
             workers.append(worker)
+        if patient:
+            # Slurm signals every task itself, and srun would answer a signal by killing them.
+            told = [] if with_srun else workers
+            signal.signal(signal.SIGTERM, lambda *_: [worker.terminate() for worker in told])
         return _wait(workers, timeout_s)
+
+
+def die_with_launcher() -> None:
+    """For a thread of a launched process. Nothing is ever written to this pipe."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)

@@ -113,7 +113,8 @@ class Parts:
 
     def recording(self, block: Block, inputs: Any) -> Recording:
         """A block's forward pass, as the step would record it."""
-        return Recording(block, *inputs, rederive=self._gathered)
+        params, x, shared, ctx = inputs
+        return Recording(block, params, x, shared, ctx, self._gathered)
 
     def saved(self, plan: Plan) -> list[Row]:
         """Rows of the residuals table, largest first."""

@@ -67,7 +67,7 @@ def busy(jaxpr: Any, rates: Rates, tensor_parallel: int = 1, weight_shards: int 
     """For a program on one device: each kernel takes the longer of its FLOPs and its traffic."""
     compute_s = host_s = 0.0
     for kernel in kernels(jaxpr):
-        share = kernel.count / (weight_shards if STATE_SCOPE in kernel.scope else tensor_parallel)
+        share = kernel.times / (weight_shards if STATE_SCOPE in kernel.scope else tensor_parallel)
         flops_s = kernel.flops / rates.flops.get(kernel.element_bytes, rates.flops[4])
         if kernel.to_host:
             host_s += share * kernel.bytes / rates.host_bandwidth
@@ -76,7 +76,7 @@ def busy(jaxpr: Any, rates: Rates, tensor_parallel: int = 1, weight_shards: int 
             compute_s += share * flops_s / ATTENTION_SHARE
         else:
             work_s = max(flops_s, kernel.bytes / rates.memory_bandwidth)
-            compute_s += share * work_s + kernel.count * rates.launch_s
+            compute_s += share * work_s + kernel.times * rates.launch_s
     return Busy(compute_s, host_s)
 
 

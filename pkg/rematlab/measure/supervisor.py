@@ -1,6 +1,6 @@
 """Runs one stage of one cell in a fresh process, and turns that process's death into a row.
 
-Usage: python -m rematlab.measure.supervisor RECORD CACHE TIMEOUT_S here|cluster LAST_TRY [INPUT ...]
+Usage: python -m rematlab.measure.supervisor RECORD CACHE TIMEOUT_S PLACE LAST_TRY [INPUT ...]
 """
 
 import functools
@@ -40,7 +40,7 @@ RANK_LOST = 3
 
 
 class Job(NamedTuple):
-    """How a stage is run. Before a cluster's last try, a death is left for the scheduler to retry."""
+    """How a stage is run. Before the last try, a death is left for the scheduler to retry."""
 
     cache: Path
     timeout_s: float

@@ -19,6 +19,7 @@ import jax
 from rematlab.measure.compiling import analyse
 from rematlab.measure.environment import capacity_bytes, environment_row
 from rematlab.measure.gradients import check_gradients
+from rematlab.measure.launch import die_with_launcher
 from rematlab.measure.memory import measured_peak_bytes
 from rematlab.measure.program import Program
 from rematlab.measure.supervisor import BAD_MODEL, BUG, RANK_LOST
@@ -108,13 +109,6 @@ class _NoPandas:
             raise ModuleNotFoundError(name)
 
 
-def die_with_launcher() -> None:
-    """Run this in a thread."""
-    # The supervisor holds the other end of this pipe, and nothing is ever written to it.
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def _end_by(error: Exception, cell: Cell) -> NoReturn:
     shown = user_traceback(error, cell)
     if cell.hosts > 1 and re.search("(?i)gloo|nccl|UNAVAILABLE|DEADLINE_EXC|Barrier", str(error)):
@@ -143,7 +137,7 @@ def serve(work: Work) -> None:
         # Running out of memory may strike one rank alone, while the others wait for it.
         alone = (folder / files.INTERRUPTED).exists() and rows[0].get("status") == "oom"
         if not alone:
-            jax.distributed.shutdown()
+            ranks.leave()
         if first or alone:
             write_record(record, rows)
     except Exception as error:

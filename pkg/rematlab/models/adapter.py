@@ -83,7 +83,7 @@ def _check_alike(layers: list[Tree]) -> None:
 def _depth(chosen: Tree) -> int:
     if isinstance(chosen, list | tuple):
         _check_alike(list(chosen))
-        depths = {(len(chosen),)}
+        depths: set[tuple[int, ...]] = {(len(chosen),)}
     else:
         depths = {slot.shape[:1] for slot in _slots(chosen).values()}
     if len(depths) != 1 or depths & {(), (0,)}:
@@ -145,6 +145,8 @@ def from_model(
     def on_model(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda params, *args: function(_filled(skeleton, params, args[-1], False), *args)
 
+    if options.get("logits"):
+        options["logits"] = on_model(options["logits"])
     stacks = (Stack(map_parts(block, on_layer), depth),)
     return Workload(
         init=init_params, embed=on_model(embed), stacks=stacks, head=on_model(head), **options

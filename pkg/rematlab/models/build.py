@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from rematlab.models.matmul_chain import matmul_chain
 from rematlab.models.mlp import mlp
+from rematlab.models.seq2seq import seq2seq
 from rematlab.models.transformer import transformer
 from rematlab.models.user import user_workload
 from rematlab.spec.catalog import resolve_model
@@ -15,17 +16,18 @@ from rematlab.spec.plan import Plan
 from rematlab.workload import Workload
 
 
-def workload_of(cell: Cell) -> Workload:
-    """The workload that a cell measures."""
+def workload_of(cell: Cell, training: bool = True) -> Workload:
+    """The workload that a cell measures, or the same without dropout."""
     if isinstance(cell.model, UserModel):
-        return user_workload(cell)
+        return user_workload(cell, training)
+    spec = cell.model if training else cell.model.without_dropout()
     types = jnp.dtype(cell.dtype), jnp.dtype(cell.param_dtype)
     if cell.model.family == "mlp":
-        return mlp(cell.model, *types)
+        return mlp(spec, *types)
     if cell.model.family == "matmul_chain":
-        return matmul_chain(cell.model, *types)
+        return matmul_chain(spec, *types)
     assert cell.seq_len is not None
-    return transformer(cell.model, cell.seq_len, *types, cell.kernels)
+    return (seq2seq if spec.has_encoder else transformer)(spec, cell.seq_len, *types, cell.kernels)
 
 
 def make_workload(

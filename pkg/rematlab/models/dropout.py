@@ -5,12 +5,14 @@ recomputation, microbatch, chunk or sharding, which masks drawn from a key for t
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rematlab.spec.model import SHARED_AXES
 from rematlab.workload import Context
 
 ATTENTION_SITE = 3
@@ -42,17 +44,27 @@ def _kept(row_bits: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
     return bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
 
 
-def keep_mask(shape: tuple[int, ...], rate: float, ctx: Context, site: int) -> jax.Array:
+def keep_mask(
+    shape: tuple[int, ...], rate: float, ctx: Context, site: int, shared: Collection[str] = ()
+) -> jax.Array:
     """True where an element of `[batch, features]` or `[batch, positions, ...]` is kept."""
     positions, features = (shape[1], shape[2:]) if len(shape) > 2 else (1, shape[1:])
-    rows_bs = _row_bits(shape[0], positions, ctx, site)
-    return _kept(rows_bs[:, :, None], jnp.arange(math.prod(features)), rate).reshape(shape)
+    sizes = dict(zip(SHARED_AXES, (shape[0], positions, math.prod(features)), strict=True))
+    batch, length, width = (1 if axis in shared else size for axis, size in sizes.items())
+    ctx = ctx._replace(
+        examples=None if "batch" in shared else ctx.examples,
+        offset=0 if "length" in shared else ctx.offset,
+    )
+    kept = _kept(_row_bits(batch, length, ctx, site)[:, :, None], jnp.arange(width), rate)
+    return jnp.broadcast_to(kept, tuple(sizes.values())).reshape(shape)
 
 
-def attention_bits(query_shape: tuple[int, ...], ctx: Context) -> jax.Array:
+def attention_bits(
+    query_shape: tuple[int, ...], ctx: Context, site: int = ATTENTION_SITE
+) -> jax.Array:
     """`[batch, heads, queries, 1]` words, from which `keep_scale` makes any part of the mask."""
     batch, positions, heads, _ = query_shape
-    rows_bs = _row_bits(batch, positions, ctx, ATTENTION_SITE)
+    rows_bs = _row_bits(batch, positions, ctx, site)
     return _absorb(rows_bs[:, None], jnp.arange(heads)[None, :, None])[..., None]
 
 
@@ -61,7 +73,9 @@ def keep_scale(bits: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
     return jnp.where(_kept(bits, keys, rate), jnp.float32(1 / (1 - rate)), 0)
 
 
-def dropout(x: jax.Array, rate: float, ctx: Context, site: int = 0) -> jax.Array:
+def dropout(
+    x: jax.Array, rate: float, ctx: Context, site: int = 0, shared: Collection[str] = ()
+) -> jax.Array:
     """Zero a share `rate` of `x`, and scale the rest up to keep the mean.
 
     Args:
@@ -69,9 +83,12 @@ def dropout(x: jax.Array, rate: float, ctx: Context, site: int = 0) -> jax.Array
         rate: From 0 up to, but not including, 1.
         ctx: The context that the block was given.
         site: A number that differs between the dropouts of one block.
+        shared: Axes along which the mask is the same: `batch`, `length`, `features`.
     """
     if not 0 <= rate < 1:
         raise ValueError(f"rate: {rate} must be at least 0 and below 1")
+    if not set(shared) <= set(SHARED_AXES):
+        raise ValueError(f"shared: {shared} must be among {SHARED_AXES}")
     if rate == 0:
         return x
-    return jnp.where(keep_mask(x.shape, rate, ctx, site), x * (1 / (1 - rate)), 0)
+    return jnp.where(keep_mask(x.shape, rate, ctx, site, shared), x * (1 / (1 - rate)), 0)

@@ -20,9 +20,11 @@ class Ends(nn.Module):
     dtype: Any
     param_dtype: Any
 
-    def _table(self, name: str, rows: Any, axis: str | None = None) -> jax.Array:
+    def _table(
+        self, name: str, rows: Any, axis: str | None = None, width: int | None = None
+    ) -> Any:
         init = nn.with_logical_partitioning(nn.initializers.normal(TABLE_STD), (axis, "embed"))
-        return self.param(name, init, (rows, self.spec.width), self.param_dtype)
+        return self.param(name, init, (rows, width or self.spec.width), self.param_dtype)
 
     def setup(self) -> None:
         spec, types = self.spec, {"dtype": self.dtype, "param_dtype": self.param_dtype}
@@ -30,6 +32,10 @@ class Ends(nn.Module):
         self.norm = norm(spec, **types)
         if spec.positions == "learned":
             self.positions = self._table("positions", spec.max_positions)
+        if spec.positions == "axial" and spec.axial_shape:
+            half = spec.width // 2
+            self.rows = self._table("rows", spec.axial_shape[0], width=spec.width - half)
+            self.columns = self._table("columns", spec.axial_shape[1], width=half)
         if spec.token_types:
             self.token_types = self._table("token_types", spec.token_types)
         if spec.task == "classification":
@@ -46,7 +52,7 @@ class Ends(nn.Module):
             self.transform = dense(spec.width, ("embed", "transform"), **types)
             self.transform_norm = norm(spec, **types)
             zeros = nn.with_logical_partitioning(nn.initializers.zeros, ("vocab",))
-            self.logit_bias = self.param("logit_bias", zeros, (spec.vocab,), self.param_dtype)
+            self.logit_bias: Any = self.param("logit_bias", zeros, (spec.vocab,), self.param_dtype)
 
     def _patches(self, images_bhwc: jax.Array) -> jax.Array:
         size, (batch, side, _, channels) = self.spec.patch_size or 1, images_bhwc.shape
@@ -65,16 +71,22 @@ class Ends(nn.Module):
             x_bsd = jnp.take(self.tokens, batch["tokens"], axis=0, mode="clip")
         if spec.positions == "learned":
             x_bsd += jax.lax.dynamic_slice_in_dim(self.positions, first, x_bsd.shape[1])[None]
+        if spec.positions == "axial":
+            row, column = jnp.divmod(first + jnp.arange(x_bsd.shape[1]), len(self.columns))
+            x_bsd += jnp.concatenate([self.rows[row], self.columns[column]], -1)[None]
         if spec.token_types:
             types_bs = batch.get("token_types", jnp.zeros(x_bsd.shape[:2], jnp.int32))
             x_bsd += jnp.take(self.token_types, types_bs, axis=0, mode="clip")
         return (self.norm(x_bsd) if spec.post_norm else x_bsd).astype(self.dtype)
 
+    def finish(self, x_bsd: jax.Array) -> jax.Array:
+        """The last norm, unless the blocks end in one."""
+        return x_bsd if self.spec.post_norm else self.norm(x_bsd)
+
     def logits(self, x_bsd: jax.Array) -> jax.Array:
         """`[batch, positions, vocab]`, or `[batch, classes]`."""
         spec = self.spec
-        x = x_bsd[:, 0] if spec.task == "classification" else x_bsd
-        x = x if spec.post_norm else self.norm(x)
+        x = self.finish(x_bsd[:, 0] if spec.task == "classification" else x_bsd)
         if spec.task == "classification":
             return self.classifier(x)
         if spec.task == "masked_lm":

@@ -71,14 +71,16 @@ def _gelu_jvp(primals: Any, tangents: Any) -> Any:
     return nn.gelu(primals[0]), tangents[0] * slope.astype(tangents[0].dtype)
 
 
-def maskless_dropout(x: jax.Array, rate: float, ctx: Context, site: int) -> jax.Array:
+def maskless_dropout(
+    x: jax.Array, rate: float, ctx: Context, site: int, shared: tuple[str, ...]
+) -> jax.Array:
     """Dropout is linear, so its backward pass is itself and needs neither x nor the mask."""
     if not rate:
         return x
-    drop = jax.custom_vjp(lambda x, ctx: dropout(x, rate, ctx, site))
+    drop = jax.custom_vjp(lambda x, ctx: dropout(x, rate, ctx, site, shared))
     drop.defvjp(
-        lambda x, ctx: (dropout(x, rate, ctx, site), ctx),
-        lambda ctx, dy: (dropout(dy, rate, ctx, site), None),
+        lambda x, ctx: (dropout(x, rate, ctx, site, shared), ctx),
+        lambda ctx, dy: (dropout(dy, rate, ctx, site, shared), None),
     )
     return drop(x, ctx)
 

@@ -44,6 +44,24 @@ def norm(spec: ModelSpec, axis: str = "embed", **options: Any) -> nn.Module:
     return nn.LayerNorm(spec.norm_eps, bias_init=bias_init, **options)
 
 
+def full_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask_bqk: jax.Array | None,
+    bits: Any = None,
+    rate: float = 0,
+) -> jax.Array:
+    """Through the whole score matrix. `bits` seeds the dropout on its weights."""
+    if k.shape[2] < q.shape[2]:
+        k, v = (jnp.repeat(part, q.shape[2] // part.shape[2], axis=2) for part in (k, v))
+    mask_bhqk = None if mask_bqk is None else mask_bqk[:, None]
+    weights_bhqk = nn.dot_product_attention_weights(q, k, mask=mask_bhqk)
+    if rate:
+        weights_bhqk *= keep_scale(bits, jnp.arange(k.shape[1]), rate).astype(v.dtype)
+    return checkpoint_name(jnp.einsum("bhqk,bkhd->bqhd", weights_bhqk, v), "context")
+
+
 class Attention(nn.Module):
     """Multi-head attention through the full score matrix."""
 
@@ -69,25 +87,20 @@ class Attention(nn.Module):
     def __call__(self, x_bsd: jax.Array, mask_bqk: jax.Array | None, ctx: Context) -> jax.Array:
         spec, (heads, kv_heads) = self.spec, self.spec.head_counts
 
-        def project(name: str, count: int) -> jax.Array:
-            shape, axes = (count, spec.key_width), ("embed", "heads", "head_dim")
+        def project(name: str, count: int, width: int = spec.key_width) -> jax.Array:
+            shape, axes = (count, width), ("embed", "heads", "head_dim")
             out = self._projection(name, shape, axes, use_bias=spec.qkv_bias)(x_bsd)
             return checkpoint_name(nn.with_logical_constraint(out, HEAD_AXES), "qkv")
 
-        q, k, v = project("query", heads), project("key", kv_heads), project("value", kv_heads)
+        q, k = project("query", heads), project("key", kv_heads)
+        v = project("value", kv_heads, spec.value_width)
         if spec.qk_norm:
             types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
             q = norm(spec, "head_dim", name="query_norm", **types)(q)
             k = norm(spec, "head_dim", name="key_norm", **types)(k)
         q, k = rotate(q, spec), rotate(k, spec)
-        if kv_heads < heads:
-            k, v = (jnp.repeat(part, heads // kv_heads, axis=2) for part in (k, v))
-        mask_bhqk = None if mask_bqk is None else mask_bqk[:, None]
-        weights_bhqk = nn.dot_product_attention_weights(q, k, mask=mask_bhqk)
-        if spec.attention_dropout:
-            bits, keys = attention_bits(q.shape, ctx), jnp.arange(k.shape[1])
-            weights_bhqk *= keep_scale(bits, keys, spec.attention_dropout).astype(v.dtype)
-        context = checkpoint_name(jnp.einsum("bhqk,bkhd->bqhd", weights_bhqk, v), "context")
+        bits = attention_bits(q.shape, ctx) if spec.attention_dropout else None
+        context = full_attention(q, k, v, mask_bqk, bits, spec.attention_dropout)
         options = {"axis": (-2, -1), "use_bias": spec.out_bias}
         return self._projection("out", spec.width, ("heads", "head_dim", "embed"), **options)(
             context
@@ -124,7 +137,7 @@ class ReferenceBlock(nn.Module):
                 mask_bqk &= ~jnp.tri(length, k=-spec.window, dtype=bool)[None]
         x_bsd = x_bsd if spec.post_norm else self.attention_norm(x_bsd)
         out_bsd = checkpoint_name(self.attention(x_bsd, mask_bqk, ctx), "attn_out")
-        return dropout(out_bsd, spec.dropout or 0, ctx, site=0)
+        return dropout(out_bsd, spec.dropout or 0, ctx, 0, spec.dropout_shared)
 
     def feed_forward(self, x_bsd: jax.Array, ctx: Context) -> jax.Array:
         """Norm, dense, activation and gate, dropout, dense, dropout."""
@@ -139,8 +152,12 @@ class ReferenceBlock(nn.Module):
         )
         if spec.gated:
             hidden_bsf *= widen(self.mlp_in)
-        out_bsd = self.mlp_out(dropout(hidden_bsf, spec.hidden_dropout, ctx, site=1))
-        return dropout(checkpoint_name(out_bsd, "mlp_out"), spec.dropout or 0, ctx, site=2)
+        out_bsd = self.mlp_out(
+            dropout(hidden_bsf, spec.hidden_dropout, ctx, 1, spec.dropout_shared)
+        )
+        return dropout(
+            checkpoint_name(out_bsd, "mlp_out"), spec.dropout or 0, ctx, 2, spec.dropout_shared
+        )
 
     def __call__(self, x_bsd: jax.Array) -> jax.Array:
         """Touches every parameter, which creates it."""

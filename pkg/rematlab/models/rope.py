@@ -13,7 +13,7 @@ def frequencies(spec: ModelSpec) -> np.ndarray:
     scaling = spec.rope_scaling
     if scaling is None:
         return plain
-    unscaled_share = 0.0
+    unscaled_share = np.zeros_like(plain)
     if scaling.original_positions:
         turns = scaling.original_positions * plain / (2 * np.pi)
         unscaled_share = np.interp(

@@ -29,6 +29,11 @@ def sample_batch(spec: ModelSpec, seq_len: int, dtype: Any, key: jax.Array, size
     else:
         assert spec.vocab
         batch["tokens"], batch["targets"] = jax.random.randint(keys[0], (2, *shape), 0, spec.vocab)
+    if spec.has_encoder:
+        batch["source"] = jax.random.randint(
+            keys[1], shape, 0, spec.source_vocab or spec.vocab or 1
+        )
+        batch["source_mask"] = jnp.ones(shape, bool)
     if spec.task == "masked_lm":
         masked_bs = jax.random.bernoulli(keys[3], MASKED_SHARE, shape).at[:, 0].set(True)
         batch["weights"] = masked_bs.astype(jnp.float32)

@@ -74,7 +74,9 @@ def residual_block(spec: ModelSpec, parts: Branches) -> Block:
 
 def to_streams(spec: ModelSpec, x_bsd: jax.Array, ctx: Context) -> Tree:
     """An embedding as the first block's input."""
-    x_bsd = _constrain(lean.maskless_dropout(x_bsd, spec.embedding_dropout, ctx, site=0))
+    x_bsd = _constrain(
+        lean.maskless_dropout(x_bsd, spec.embedding_dropout, ctx, 0, spec.dropout_shared)
+    )
     return (x_bsd, x_bsd) if spec.residual == "reversible" else x_bsd
 
 
@@ -92,10 +94,10 @@ def token_losses(logits: jax.Array, targets: jax.Array, kernels: str) -> jax.Arr
 
 def check_length(spec: ModelSpec, seq_len: int) -> None:
     """Refuse more positions than the model has learned."""
-    if spec.positions == "learned" and seq_len > (spec.max_positions or 0):
+    if seq_len > (spec.position_limit or seq_len):
         raise Unsupported(
-            f"seq_len: {seq_len} is more than the model's {spec.max_positions} learned positions. "
-            "Shorten it, or raise the model's max_positions"
+            f"seq_len: {seq_len} is more than the model's {spec.position_limit} learned positions. "
+            "Shorten it, or raise the model's max_positions or axial_shape"
         )
 
 
@@ -114,10 +116,13 @@ def transformer(
         x = batch["inputs"] if regression else ends.apply({"params": outer}, batch, method="embed")
         return to_streams(spec, x.astype(dtype), ctx), batch.get("mask")
 
-    def head(outer: Tree, x: Tree, batch: Tree, _: Context) -> tuple[jax.Array, jax.Array]:
-        out = ends.apply(
+    def output(outer: Tree, x: Tree, _: Tree, __: Context) -> Any:
+        return ends.apply(
             {"params": outer}, from_streams(x), method=None if regression else "logits"
         )
+
+    def head(outer: Tree, x: Tree, batch: Tree, ctx: Context) -> tuple[jax.Array, jax.Array]:
+        out = output(outer, x, batch, ctx)
         if regression:
             losses = jnp.square(out - batch["targets"].astype(jnp.float32)).mean(-1)
         else:
@@ -128,6 +133,7 @@ def transformer(
         embed=embed,
         stacks=(Stack(residual_block(spec, branches(module, kernels)), spec.layers),),
         head=head,
+        logits=None if regression else output,
         sample_batch=functools.partial(sample_batch, spec, seq_len, dtype),
         positionwise_head=spec.task != "classification",
         matrix_dtype=dtype,

@@ -89,7 +89,7 @@ class TunedBlock:
         out_bsd = checkpoint_name(
             _merge_heads(params["attention"]["out"], context_bshd), "attn_out"
         )
-        return maskless_dropout(out_bsd, self.spec.dropout or 0, ctx, site=0)
+        return maskless_dropout(out_bsd, self.spec.dropout or 0, ctx, 0, self.spec.dropout_shared)
 
     def attend(self, params: Tree, x_bsd: jax.Array, mask_bqk: Any, ctx: Context) -> jax.Array:
         """Norm, attention, dropout."""
@@ -112,7 +112,9 @@ class TunedBlock:
         def narrow(dense: Tree, hiddens: list[jax.Array], ctx: Context) -> jax.Array:
             hidden_bsf = _ACTIVATIONS[spec.activation](hiddens[0])
             hidden_bsf = hidden_bsf * hiddens[1] if spec.gated else hidden_bsf
-            return _dense(dense, dropout(hidden_bsf, spec.hidden_dropout, ctx, site=1))
+            return _dense(
+                dense, dropout(hidden_bsf, spec.hidden_dropout, ctx, 1, spec.dropout_shared)
+            )
 
         denses = [params[name] for name in ("mlp_gate", "mlp_in") if name in params]
         hiddens = [
@@ -120,4 +122,4 @@ class TunedBlock:
             for hidden_bsf in widen(params["mlp_norm"], denses, x_bsd)
         ]
         out_bsd = checkpoint_name(narrow(params["mlp_out"], hiddens, ctx), "mlp_out")
-        return maskless_dropout(out_bsd, spec.dropout or 0, ctx, site=2)
+        return maskless_dropout(out_bsd, spec.dropout or 0, ctx, 2, spec.dropout_shared)

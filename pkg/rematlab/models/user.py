@@ -29,7 +29,8 @@ def _module(path: str, digest: str) -> Any:
     return module
 
 
-def _attribute(model: UserModel) -> Any:
+def attribute_of(model: UserModel) -> Any:
+    """What the file defines under that name."""
     names = vars(_module(model.path, model.digest))
     if model.attribute not in names:
         with located(model.path):
@@ -41,21 +42,23 @@ def ignored_settings(cell: Cell) -> list[str]:
     """The cell's settings that its model does not take."""
     if not isinstance(cell.model, UserModel):
         return []
-    made = _attribute(cell.model)
+    made = attribute_of(cell.model)
     taken = inspect.signature(made).parameters if callable(made) else {}
     return [name for name in OFFERED if name not in taken]
 
 
-def user_workload(cell: Cell) -> Workload:
+def user_workload(cell: Cell, training: bool = True) -> Workload:
     """The named Workload, or what the named function returns."""
     model = cell.model
     assert isinstance(model, UserModel)
-    made, place = _attribute(model), f"{model.path}:{model.attribute}"
+    made, place = attribute_of(model), f"{model.path}:{model.attribute}"
     if both := set(OFFERED) & set(model.arguments):
         raise InputError(f"{place}: {min(both)} is a setting of the grid. Give it there")
     if callable(made):
         settings = {name: getattr(cell, name) for name in OFFERED}
         arguments = {k: v for k, v in settings.items() if k not in ignored_settings(cell)}
+        if "training" in inspect.signature(made).parameters:
+            arguments["training"] = training
         try:
             inspect.signature(made).bind(**arguments, **model.arguments)
         except TypeError as error:

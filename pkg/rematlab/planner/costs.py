@@ -93,7 +93,7 @@ class CostModel:
         layers, head = self.layers(microbatches), head_block(self.program.workload, chunks)
         outer, x, *rest = layers.parts.head_inputs
         kept, seconds = layers.passes(
-            lambda p, x, _, rest: head(p, x, *rest), (outer, x, None, rest)
+            lambda p, x, _, rest: head(p, x, rest[0], rest[1]), (outer, x, None, rest)
         )
         return Point(sum(kept.values()), seconds)
 

@@ -1,6 +1,6 @@
 """The planner's three questions: the fastest plan, the largest batch, and the whole frontier."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -92,14 +92,15 @@ def _timed(search: Search, trials: list[Trial], budget: int, say: Say) -> list[P
         seconds = race([(trial.program, trial.compiled.executable) for trial in trials])
     else:
         seconds = list(map(_estimated_s, trials))
-    common = {"budget_bytes": budget, "compiles": len(search.trials)}
-    common["batch_size"] = search.program.cell.batch_size
+    size, compiles = search.program.cell.batch_size, len(search.trials)
     return [
         Planned(
             t.plan,
-            peak_bytes=t.compiled.peak_bytes,
-            **common,
-            **{"step_s" if raced else "estimated_step_s": s},
+            size,
+            t.compiled.peak_bytes,
+            budget,
+            compiles,
+            *((s, None) if raced else (None, s)),
         )
         for t, s in zip(trials, seconds, strict=True)
     ]
@@ -192,7 +193,7 @@ def largest_batch(cell: Cell, say: Say) -> Planned:
             break
         compiles += len(search.trials)
     best = fastest_in(search, budget, say)
-    return Planned(**vars(best) | {"compiles": compiles + best.compiles})
+    return replace(best, compiles=compiles + best.compiles)
 
 
 def _next_size(peaks: dict[int, int], budget: int, low: int, high: int) -> int:

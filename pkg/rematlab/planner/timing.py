@@ -70,9 +70,9 @@ def block_run(parts: Parts, plan: Plan, capacity_bytes: int) -> Callable[[], obj
 
     def gradients(stack: Stack, params: Tree, x: Tree, shared: Tree, ctx: Any) -> Tree:
         def run(trained: Tree) -> Tree:
-            inputs = with_floats((params, x), trained)
+            own, start = with_floats((params, x), trained)
             return floats(
-                run_stack(Stack(stack.block, TIMED_LAYERS), plan, *inputs, Side(shared, ctx))
+                run_stack(Stack(stack.block, TIMED_LAYERS), plan, own, start, Side(shared, ctx))
             )
 
         y, pullback = jax.vjp(run, floats((params, x)))

@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from rematlab.report import figures, fits, growth
+from rematlab.report.convergence import plot_convergence
 from rematlab.results import files, stats
 from rematlab.results.answer import answers, describe, scenarios, varying
 from rematlab.results.schema import FITS, SCENARIO
+from rematlab.results.store import read_table
 from rematlab.spec.units import format_bytes, format_seconds
 
 FORMATS = ("png", "svg", "pdf")
@@ -116,6 +119,18 @@ def _drawings(
         yield "predicted_memory", "Is the compiler right?", caption, False, figure
 
 
+def _loss_curves(folder: Path) -> Iterator[tuple[str, str, str, bool, Figure]]:
+    if (path := folder / files.CONVERGENCE).exists():
+        caption = "One model, trained under each plan. No plan changes the curve against steps."
+        yield (
+            "convergence",
+            "Training",
+            caption,
+            False,
+            plot_convergence(read_table(path).to_pandas()),
+        )
+
+
 def _write_figures(drawings: Iterable[Any], folder: Path, image_format: str) -> list[Picture]:
     folder.mkdir(exist_ok=True)
     pictures, written = [], set()
@@ -196,7 +211,8 @@ def write_report(
 ) -> Path:
     """Draw the figures into `folder/figures`, and write `folder/report.html`."""
     summary = summary.reset_index(drop=True)
-    pictures = _write_figures(_drawings(summary, timeline), folder / "figures", image_format)
+    drawings = itertools.chain(_drawings(summary, timeline), _loss_curves(folder))
+    pictures = _write_figures(drawings, folder / "figures", image_format)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -91,7 +91,7 @@ def _timing(row: Row, rounds: list[list[Row]]) -> Row:
 
 
 def _on_one_hardware(row: Row, rounds: list[list[Row]]) -> list[list[Row]]:
-    """A cluster may run rounds on unlike nodes. Only the commonest of the compiled-for kind count."""
+    """A cluster may run rounds on unlike nodes. Only those on the commonest kind count."""
 
     def hardware(steps: list[Row]) -> tuple[Any, ...]:
         return steps[0].get("device_kind", row["device_kind"]), steps[0].get("cpu")
@@ -101,9 +101,7 @@ def _on_one_hardware(row: Row, rounds: list[list[Row]]) -> list[list[Row]]:
     if len(kept) < len(rounds):
         _merge(
             row,
-            {
-                "warnings": f"{len(rounds) - len(kept)} rounds ran on other hardware, and are left out"
-            },
+            {"warnings": f"{len(rounds) - len(kept)} rounds on other hardware are left out"},
         )
     return kept
 

@@ -77,7 +77,7 @@ def compare(before: pd.DataFrame, after: pd.DataFrame, metric: str, tolerance: f
     if not common:
         raise InputError("the two runs have no cell in common. Run the same config in both")
     columns = [name for kind, names in METRICS.items() if metric in (kind, "all") for name in names]
-    cells = [
+    cells: list[Row] = [
         {
             "cell": dict(zip(IDENTITY, key, strict=True)),
             "changes": changes,

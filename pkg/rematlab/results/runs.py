@@ -69,7 +69,7 @@ def _labelled(table: pa.Table, label: str) -> pa.Table:
 
 
 def merged(folders: list[Path]) -> Tables:
-    """Several runs' rows. The column `run` keeps them apart, and so out of each other's statistics."""
+    """Several runs' rows. The column `run` keeps them out of each other's statistics."""
     paths = [folder.resolve() for folder in folders]
     if len(set(paths)) < len(paths):
         raise InputError("a folder is named twice. Remove one")

@@ -165,6 +165,15 @@ TIMELINE = KEY | _table(
     ("phase", "string", "forward, backward or update."),
     ("live_bytes", "int64", "Arguments, and the tensors alive there."),
 )
+METRICS = _table(
+    "measured",
+    ("step", "int64", "Updates so far."),
+    ("seconds", "double", "Time spent training so far, without compiling, evaluating or saving."),
+    ("metric", "string", "The set and the quantity, such as `train/loss`."),
+    ("value", "double", "Its value."),
+)
+CONVERGENCE = {"policy": SUMMARY["policy"]} | METRICS
+
 TABLES = {"summary": SUMMARY, "steps": STEPS, "residuals": RESIDUALS, "timeline": TIMELINE}
 
 # One stage of one cell: a row with its part of the summary, or a row for each timed step.

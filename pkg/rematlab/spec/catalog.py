@@ -26,6 +26,17 @@ def _llama(mlp: int, kv_heads: int, vocab: int, rope_theta: float) -> dict[str, 
     }
 
 
+# All bytes, and a token that ends a text.
+_BYTES = {"vocab": 257}
+_REFORMER = (
+    _transformer(6, 512, 2048, 8, 0.1)
+    | _BYTES
+    | {
+        **{"residual": "reversible", "activation": "relu"},
+        **{"positions": "axial", "axial_shape": (64, 64)},
+    }
+)
+
 MODELS: dict[str, dict[str, Any]] = {
     "dummy": _transformer(1, 256, 256, 2, 0.1),
     "vanilla": _transformer(4, 256, 1024, 8, 0.1),
@@ -36,6 +47,11 @@ MODELS: dict[str, dict[str, Any]] = {
     "vit_h": _transformer(32, 1280, 5120, 16, 0.1),
     "llama2_7b": _llama(11008, 32, 32000, 10_000),
     "llama3_8b": _llama(14336, 8, 128256, 500_000),
+    "byte_lm": _transformer(4, 128, 512, 4, 0)
+    | _BYTES
+    | {"task": "causal_lm", "positions": "rope"},
+    "reformer": _REFORMER | {"task": "seq2seq"},
+    "reformer2": _REFORMER | {"task": "joined"},
     "mlp": {"family": "mlp", "layers": 4, "width": 256, "dropout": 0.1},
     "matmul_chain": {"family": "matmul_chain", "layers": 5, "width": 500},
 }

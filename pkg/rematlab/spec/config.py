@@ -15,7 +15,7 @@ from rematlab.spec.catalog import resolve_model, resolve_policy
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, located, quote, unknown
 from rematlab.spec.target import LOCAL
-from rematlab.spec.values import Value, between, explain
+from rematlab.spec.values import NULLABLE, Value, between, explain
 from rematlab.spec.yaml_text import NULLS, read_yaml
 
 MAX_CELLS = 10_000
@@ -40,6 +40,7 @@ class Options(Value):
     rounds: Annotated[int, between(1, 100)] = 3
     timeout_s: Annotated[float, Field(gt=0, le=10**6)] = 1800
     retry: bool = False
+    convergence: Annotated[str | None, NULLABLE] = None
     cluster_gpus: bool = True
     cluster_cores: Annotated[int, between(1, 1024)] = 8
     exclusive: bool = False
@@ -104,6 +105,9 @@ def load_options(sources: Sequence[Source], keys: Sequence[str] = KEYS) -> Optio
                 if len(values) != 1:
                     raise InputError(f"{key}: {quote(values)} cannot be an axis. Give one value")
                 options = options.replace(**{key: values[0]})
+                if key == "convergence" and options.convergence:
+                    path = source.folder / Path(options.convergence).expanduser()
+                    options = options.replace(convergence=str(path.absolute()))
     return options
 
 

@@ -22,6 +22,10 @@ class NothingFits(ValueError):
         self.plan, self.peak_bytes = plan, peak_bytes
 
 
+class Diverged(ArithmeticError):
+    """Training stopped, because the loss or the weights are no longer finite."""
+
+
 def quote(value: object) -> str:
     """A value as it appears in a message: on one line, and short."""
     text = json.dumps(value, default=str, ensure_ascii=False)

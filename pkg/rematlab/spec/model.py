@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field
 
 from rematlab.spec.errors import InputError
-from rematlab.spec.values import NULLABLE, Name, Value, between, one_of
+from rematlab.spec.values import NULLABLE, ONE_OR_MANY, Name, Value, between, one_of
 
 MAX_LAYERS = 4096
 Size = Annotated[int, between(1, 2**20)]
@@ -16,11 +16,14 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 
 ACTIVATIONS = ("gelu_tanh", "gelu", "silu", "relu")
+SHARED_AXES = ("batch", "length", "features")
 # What each task cannot do without.
 TASKS = {
     "regression": (),
     "causal_lm": ("vocab",),
     "masked_lm": ("vocab",),
+    "seq2seq": ("vocab",),
+    "joined": ("vocab",),
     "classification": ("image_size", "patch_size", "classes"),
 }
 _REQUIRED = {
@@ -54,6 +57,7 @@ class ModelSpec(Value):
 
     kv_heads: MaybeSize = None
     head_dim: MaybeSize = None
+    value_dim: MaybeSize = None
     window: Annotated[Annotated[int, between(1, 2**24)] | None, NULLABLE] = None
     qk_norm: bool = False
     qkv_bias: bool = True
@@ -67,14 +71,20 @@ class ModelSpec(Value):
     activation_dropout: Annotated[Rate | None, NULLABLE] = None
     attention_dropout: Rate = 0
     embedding_dropout: Rate = 0
+    dropout_shared: Annotated[
+        tuple[Annotated[str, one_of("axis", *SHARED_AXES)], ...], ONE_OR_MANY
+    ] = ()
 
-    positions: Annotated[str, one_of("positions", "none", "learned", "rope")] = "none"
+    positions: Annotated[str, one_of("positions", "none", "learned", "axial", "rope")] = "none"
     max_positions: MaybeSize = None
+    axial_shape: Annotated[tuple[Size, Size] | None, NULLABLE] = None
     rope_theta: Positive = 10_000
     rope_scaling: Annotated[RopeScaling | None, NULLABLE] = None
 
     task: Annotated[str, one_of("task", *TASKS)] = "regression"
     vocab: MaybeSize = None
+    source_vocab: MaybeSize = None
+    encoder_layers: Annotated[Annotated[int, between(1, MAX_LAYERS)] | None, NULLABLE] = None
     tied: bool = False
     token_types: MaybeSize = None
     image_size: MaybeSize = None
@@ -84,7 +94,7 @@ class ModelSpec(Value):
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        learned = ("max_positions",) * (self.positions == "learned")
+        learned = {"learned": ["max_positions"], "axial": ["axial_shape"]}.get(self.positions, [])
         for field in (*_REQUIRED[self.family], *TASKS[self.task], *learned):
             if getattr(self, field) is None:
                 raise InputError(f"{field}: has no value. Give one")
@@ -110,8 +120,10 @@ class ModelSpec(Value):
             "post_norm: cannot be reversed": self.post_norm and self.residual == "reversible",
             "mask: causal_lm would see its targets": (self.task, self.mask)
             == ("causal_lm", "none"),
-            "positions: regression has no embedding to learn them in": (self.task, self.positions)
-            == ("regression", "learned"),
+            "positions: regression has no embedding to learn them in": self.task == "regression"
+            and self.position_limit,
+            "task: an encoder-decoder needs `mask: causal`, no window and no post_norm": self.has_encoder
+            and (self.mask != "causal" or self.window or self.post_norm),
         }
         for problem in (text for text, holds in problems.items() if holds):
             raise InputError(f"{problem}. Change one of them")
@@ -133,6 +145,28 @@ class ModelSpec(Value):
     def key_width(self) -> int:
         """The width of one head's queries and keys."""
         return self.head_dim or self.width // (self.heads or 1)
+
+    @property
+    def value_width(self) -> int:
+        """The width of one head's values."""
+        return self.value_dim or self.key_width
+
+    @property
+    def position_limit(self) -> int | None:
+        """How many positions have a learned encoding, if any do."""
+        if self.positions == "axial" and self.axial_shape:
+            return self.axial_shape[0] * self.axial_shape[1]
+        return self.max_positions if self.positions == "learned" else None
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether it is an encoder-decoder."""
+        return self.task in ("seq2seq", "joined")
+
+    def without_dropout(self) -> Self:
+        """The model for evaluation and sampling."""
+        rates = ("dropout", "activation_dropout", "attention_dropout", "embedding_dropout")
+        return self.replace(**{name: 0 for name in rates if getattr(self, name)})
 
     @property
     def head_counts(self) -> tuple[int, int]:

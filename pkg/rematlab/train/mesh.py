@@ -15,7 +15,7 @@ from rematlab.workload import Tree
 REPLICA, DATA, TENSOR = "replica", "data", "tensor"
 BATCH = (REPLICA, DATA)
 TENSOR_AXES = ("heads", "mlp", "vocab")
-LOGICAL_RULES = (("batch", BATCH), *((name, TENSOR) for name in TENSOR_AXES))
+LOGICAL_RULES: Any = (("batch", BATCH), *((name, TENSOR) for name in TENSOR_AXES))
 Devices = int | Sequence[Any] | None
 
 

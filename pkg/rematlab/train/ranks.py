@@ -52,6 +52,11 @@ def join() -> None:
     )
 
 
+def leave() -> None:
+    """Wait for the other ranks, which would take an early end for a death."""
+    jax.distributed.shutdown()
+
+
 def is_first() -> bool:
     """Whether this is the process that writes."""
     return jax.process_index() == 0

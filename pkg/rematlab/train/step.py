@@ -15,7 +15,7 @@ from rematlab.remat.trees import floats
 from rematlab.spec.cell import SHARDINGS
 from rematlab.spec.errors import InputError, Unsupported, unknown
 from rematlab.spec.plan import Plan
-from rematlab.train import fsdp
+from rematlab.train import adasum, fsdp
 from rematlab.train.mesh import BATCH, LOGICAL_RULES, Devices, batch_size, device_list, make_mesh
 from rematlab.train.optimizer import all_layers, couples_layers, per_layer
 from rematlab.train.state import TrainState
@@ -55,6 +55,8 @@ class Step:
         self._mesh, self._sharding = mesh, sharding
         self._batch_shards = math.prod(mesh.shape[axis] for axis in BATCH)
         params = jax.eval_shape(lambda: self._checked(workload.init(jax.random.key(0))))
+        if isinstance(optimizer, adasum.Adasum):
+            adasum.check(sharding, mesh.size)
         coupled = couples_layers(optimizer, floats(params))
         if coupled and plan.updates_in_backward:
             raise Unsupported(
@@ -85,6 +87,8 @@ class Step:
 
     def init(self, seed: int = 0, params: Tree = None) -> TrainState:
         """A state on the devices. `seed` draws the dropout, and the parameters unless given."""
+        if params is not None:
+            params = jax.device_put(self._checked(params), self._on_device.params)
         state = jax.jit(self._create, out_shardings=self._on_device)(np.uint32(seed), params)
         return jax.device_put(state, self._placement).replace(tx=self._tx)
 

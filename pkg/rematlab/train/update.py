@@ -13,6 +13,7 @@ from rematlab.remat.store import Gradients
 from rematlab.remat.trees import add, floats, with_floats, zero_gradient
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
+from rematlab.train import adasum
 from rematlab.train.fsdp import Shards
 from rematlab.train.fused import STATE_SCOPE, Updates
 from rematlab.train.passes import backpropagate, loss_and_weight
@@ -138,14 +139,29 @@ class Update:
 
     def _apply(self, tx: Any, params: Tree, opt_state: Tree, sums: Tree, totals: jax.Array) -> Any:
         with jax.named_scope(STATE_SCOPE):
-            updates, opt_state = tx.update(self._mean(sums, totals), opt_state, floats(params))
+            grads = self._mean(sums, totals, stacked=tx is not self.optimizer)
+            updates, opt_state = tx.update(grads, opt_state, floats(params))
             return with_floats(params, optax.apply_updates(floats(params), updates)), opt_state
 
     def _sum(self, tree: Tree) -> Tree:
         return tree if self.axis is None else lax.psum(tree, self.axis)
 
-    def _mean(self, sums: Tree, totals: jax.Array) -> Tree:
-        return jax.tree.map(lambda x: self._divide(x, totals), self._sum(sums))
+    def _adasum(self, sums: Tree) -> Tree:
+        # Adasum takes each device's mean, which is its sum over its share of the total weight.
+        axis = self.axis or ()
+        return jax.tree.map(lambda x: adasum.combined(x, axis) * lax.axis_size(axis), sums)
+
+    def _combined(self, sums: Tree, stacked: bool) -> Tree:
+        if self.axis is None or not isinstance(self.optimizer, adasum.Adasum):
+            return self._sum(sums)
+        if not stacked:
+            return self._adasum(sums)
+        pairs = zip(self.workload.stacks, sums["stacks"], strict=True)
+        stacks = tuple(jax.vmap(self._adasum, axis_size=stack.layers)(one) for stack, one in pairs)
+        return {"outer": self._adasum(sums["outer"]), "stacks": stacks}
+
+    def _mean(self, sums: Tree, totals: jax.Array, stacked: bool) -> Tree:
+        return jax.tree.map(lambda x: self._divide(x, totals), self._combined(sums, stacked))
 
     @staticmethod
     def _divide(x: jax.Array, totals: jax.Array) -> jax.Array:

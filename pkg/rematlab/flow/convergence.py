@@ -1,0 +1,50 @@
+"""The target `convergence`: one training config under each of the grid's policies.
+
+Usage: python -m rematlab.flow.convergence OUTPUT DONE [DONE ...]
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from rematlab.flow.fingerprint import digest, fingerprint
+from rematlab.results import files, schema
+from rematlab.results.store import read_rows, write_rows
+from rematlab.spec.config import Config, Source
+from rematlab.spec.errors import located
+from rematlab.spec.plan import AUTO, Plan
+from rematlab.spec.training import load_training
+
+
+def runs_of(config: Config) -> dict[str, str]:
+    """Each run's folder name, and its policy as `rematlab train` takes it."""
+    if not config.options.convergence:
+        return {}
+    with located("convergence"):
+        own = load_training(Source.file(Path(config.options.convergence)))
+    common = (
+        own.cell.to_json(),
+        own.training.model_dump_json(),
+        fingerprint("compile"),
+        fingerprint("train"),
+    )
+    plans = dict.fromkeys(cell.plan for cell in config.cells)
+    texts = {plan.name: "auto" if plan == AUTO else json.dumps(plan.to_dict()) for plan in plans}
+    return {
+        f"{re.sub('[^A-Za-z0-9_]+', '_', name)[:30]}-{digest(text, *common)}": text
+        for name, text in texts.items()
+    }
+
+
+def main(output: Path, *markers: Path) -> None:
+    """Write convergence.parquet from the finished runs."""
+    rows = []
+    for run in (marker.parent for marker in markers):
+        policy = Plan.read(run / files.PLAN).name
+        rows += [row | {"policy": policy} for row in read_rows(run / files.METRICS)]
+    write_rows(output / files.CONVERGENCE, rows, schema.CONVERGENCE)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

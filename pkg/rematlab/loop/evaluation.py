@@ -1,0 +1,101 @@
+"""Loss, accuracy and the user's own metrics on a set, without dropout."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from rematlab.loop.optimizer import averaged_params, on_device
+from rematlab.measure.program import Program
+from rematlab.spec.errors import InputError
+from rematlab.train.mesh import LOGICAL_RULES
+from rematlab.train.passes import stack_contexts
+from rematlab.train.state import TrainState
+from rematlab.train.update import first_context, microbatch_count
+from rematlab.workload import Tree, Workload
+
+Metric = Callable[[jax.Array, Tree], jax.Array]
+"""`metric(logits, batch)` gives a value for each target. They are averaged as the loss is."""
+
+
+def _accuracy(logits: jax.Array, batch: Tree) -> jax.Array:
+    return logits.argmax(-1) == batch["targets"]
+
+
+def final_stream(workload: Workload, params: Tree, batch: Tree) -> tuple[Tree, Any]:
+    """The head's input and context. Layers reach the device one at a time, and nothing is kept."""
+    ctx = first_context(0, jnp.uint32(0), jnp.arange(len(jax.tree.leaves(batch)[0])))
+    contexts = stack_contexts(workload, ctx)
+    x, shared = workload.embed(params["outer"], batch, ctx)
+    for stack, stacked, first in zip(workload.stacks, params["stacks"], contexts, strict=False):
+        if stack.enter:
+            x, shared = stack.enter(params["outer"], (x, shared), batch, first)
+
+        def layer(x: Tree, one: Any, block: Any = stack.block, rest: Any = (shared, first)) -> Any:
+            return block(on_device(one[1]), x, rest[0], rest[1]._replace(layer=one[0])), None
+
+        x, _ = jax.lax.scan(layer, x, (first.layer + jnp.arange(stack.layers), stacked))
+    return x, contexts[-1]
+
+
+class Evaluation:
+    """It runs in the plan's microbatches, so that it fits where the step does."""
+
+    def __init__(
+        self, program: Program, workload: Workload, metrics: Mapping[str, Metric], has_ema: bool
+    ) -> None:
+        if metrics and not workload.logits:
+            raise InputError(
+                "metrics: this workload has no `logits` to compute them from. Add that"
+            )
+        self._workload, self._has_ema = workload, has_ema
+        self._metrics = {"accuracy": _accuracy, **metrics} if workload.logits else {}
+        self.names = [
+            f"{p}{n}" for p in ("", "ema_")[: 1 + has_ema] for n in ("loss", *self._metrics)
+        ]
+        cell, self._mesh = program.cell, program.step.batch_sharding.mesh
+        self._parts = microbatch_count(cell.plan, cell.batch_size // cell.batch_shards)
+        self._sums = jax.jit(self._sum_all)
+
+    def _sum(self, params: Tree, batch: Tree) -> dict[str, Any]:
+        workload = self._workload
+        x, ctx = final_stream(workload, params, batch)
+        sums = dict(
+            zip(("loss", "weight"), workload.head(params["outer"], x, batch, ctx), strict=True)
+        )
+        if workload.logits:
+            logits = workload.logits(params["outer"], x, batch, ctx)
+            sums |= {
+                n: (f(logits, batch) * batch.get("weights", 1)).sum()
+                for n, f in self._metrics.items()
+            }
+        return {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
+
+    def _sum_all(self, state: TrainState, batch: Tree) -> dict[str, Any]:
+        parts = jax.tree.map(
+            lambda x: x.reshape(-1, self._parts, *x.shape[1:]).swapaxes(0, 1), batch
+        )
+        versions = {"": state.params}
+        if self._has_ema:
+            versions["ema_"] = averaged_params(state.params, state.opt_state)
+        with (
+            jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh),
+            nn.logical_axis_rules(LOGICAL_RULES),
+        ):
+            return {
+                prefix + name: values.sum()
+                for prefix, params in versions.items()
+                for name, values in jax.lax.map(
+                    lambda one, p=params: self._sum(p, one), parts
+                ).items()
+            }
+
+    def __call__(self, state: TrainState, batches: Iterable[Tree]) -> dict[str, float]:
+        totals: Any = collections.defaultdict(float)
+        for batch in batches:
+            for name, value in self._sums(state, batch).items():
+                totals[name] += float(value)
+        return {name: totals[name] / totals["weight"] for name in self.names if totals["weight"]}

@@ -1,0 +1,296 @@
+"""The training loop."""
+
+import contextlib
+import json
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from rematlab.loop import checkpoints, setup
+from rematlab.loop.data import Data
+from rematlab.loop.evaluation import Evaluation, Metric
+from rematlab.loop.feed import Feed
+from rematlab.loop.metrics import Log
+from rematlab.loop.optimizer import norms
+from rematlab.measure.flops import live
+from rematlab.models.build import workload_of
+from rematlab.results import files
+from rematlab.spec.config import Source
+from rematlab.spec.errors import Diverged, InputError, located, unknown
+from rematlab.spec.training import TrainConfig, load_training
+from rematlab.train import ranks
+from rematlab.train.state import TrainState
+
+KEEP_LATEST = 2
+FLUSH_EVERY_S = 30
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Where a run stands. `metrics` has the latest value of each, by names such as `train/loss`."""
+
+    step: int
+    metrics: dict[str, float]
+    state: TrainState
+
+
+Callback = Callable[[Trained], object]
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """SIGTERM sets the event, in place of ending the process."""
+    asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+
+
+class Run:
+    """One process's part of a run, from its latest checkpoint on."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        folder: Path,
+        metrics: Mapping[str, Metric],
+        say: Callable[[str], None],
+    ) -> None:
+        self.training, self.folder, self.say = config.training, folder, say
+        tokenizers = setup.tokenizers_of(config)
+        self.data = None if setup.is_synthetic(config) else Data(config, tokenizers)
+        self.notes = setup.notes_of(config, self.data)
+        self.step = max(checkpoints.steps_of(folder), default=0)
+        latest = checkpoints.path_of(folder, self.step)
+        saved = checkpoints.read_notes(latest) if self.step else {"identity": {}}
+        checkpoints.check_match(latest, saved["identity"], self.notes["identity"])
+        self.seconds, self.best = saved.get("seconds", 0.0), saved.get("best", {})
+        self.program = program = setup.program_of(config, folder, say)
+        self.feed = Feed(program, self.data, self.training.seed)
+        plain = workload_of(config.cell, training=False)
+        self.evaluation = Evaluation(
+            program, plain, setup.own_metrics(config) | dict(metrics), bool(self.training.ema)
+        )
+        self.sets = list(self.data.eval_sets) if self.data else []
+        self.ranked = self._ranked()
+        self.log = Log(folder, self.step, ranks.is_first(), self.training.tensorboard)
+        self.latest = {row["metric"]: row["value"] for row in self.log.rows}
+        self.executable = program.traced.lower().compile()
+        if self.step:
+            say(f"Resuming from step {self.step}.")
+            self.state = checkpoints.restore(latest, program.step.state_shapes)
+        else:
+            self.state = setup.first_state(config, program)
+        if ranks.is_first():
+            files.write_text(folder / files.PLAN, program.cell.plan.to_yaml())
+            files.write_text(folder / files.JAXPR, f"{live(program.traced.jaxpr)}\n")
+            files.write_text(folder / "hlo.txt", self.executable.as_text() or "")
+            files.write_text(
+                folder / files.TOKENIZERS, json.dumps([one.saved for one in tokenizers])
+            )
+            checkpoints.prune(folder, checkpoints.steps_of(folder))
+        self._unread: list[tuple[int, Any]] = []
+        self._clock = self._flushed = self._weight = 0.0
+        self._logged = self.seconds
+
+    def _ranked(self) -> dict[str, tuple[str, int]]:
+        """For `keep_lowest` and `keep_highest`: the metric, and the sign that makes less better."""
+        known, ranked = [f"{one}/{name}" for one in self.sets for name in self.evaluation.names], {}
+        for key, sign in (("keep_lowest", 1), ("keep_highest", -1)):
+            if metric := getattr(self.training, key):
+                with located(key):
+                    if metric not in known:
+                        raise unknown("metric", metric, known)
+                ranked[f"{key} {metric}"] = metric, sign
+        return ranked
+
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        self.log.add(step, self.seconds, values)
+        self.latest |= values
+
+    def _diverged(self, what: str) -> Diverged:
+        last = max(checkpoints.steps_of(self.folder), default=None)
+        kept = f"The checkpoint of step {last} is kept" if last else "No checkpoint was saved"
+        return Diverged(f"{what}. {kept}. Lower learning_rate, or set clip_norm")
+
+    def _read(self, leave: int) -> None:
+        """Wait for steps' losses. Leaving the last keeps the device busy in the meantime."""
+        while len(self._unread) > leave:
+            step, metrics = self._unread.pop(0)
+            loss, now = float(metrics["loss"]), time.perf_counter()
+            self.seconds, self._clock = self.seconds + now - self._clock, now
+            self._weight += float(metrics["weight"])
+            self._record(step, {"train/loss": loss})
+            if not math.isfinite(loss):
+                raise self._diverged(f"the loss is {loss} at step {step}")
+
+    def _observe(self) -> None:
+        gradient, weights = map(float, norms(self.state))
+        if not math.isfinite(weights):
+            raise self._diverged(f"the weights are not finite after step {self.step}")
+        speed = self._weight / (self.seconds - self._logged)
+        self._weight, self._logged = 0.0, self.seconds
+        self._record(
+            self.step,
+            {
+                "train/gradient_norm": gradient,
+                "train/weight_norm": weights,
+                "train/tokens_per_s": speed,
+            },
+        )
+
+    def _evaluate(self) -> bool:
+        """Returns whether this is the best so far by some metric."""
+        values = {
+            f"{one}/{name}": value
+            for one in self.sets
+            for name, value in self.evaluation(self.state, self.feed.evaluation(one)).items()
+        }
+        self._record(self.step, values)
+        if values:
+            self.say(f"Step {self.step}: " + ", ".join(f"{k} {v:.4g}" for k, v in values.items()))
+        better = {
+            key: [self.step, sign * values[metric]]
+            for key, (metric, sign) in self.ranked.items()
+            if sign * values.get(metric, math.nan) < self.best.get(key, [0, math.inf])[1]
+        }
+        self.best |= better
+        return bool(better)
+
+    def _save(self) -> None:
+        self.log.flush()
+        path = checkpoints.path_of(self.folder, self.step)
+        checkpoints.save(
+            path, self.state, self.notes | {"seconds": self.seconds, "best": self.best}
+        )
+        steps = checkpoints.steps_of(self.folder)
+        keep = {
+            *steps[-KEEP_LATEST:],
+            *self.training.save_at,
+            *(step for step, _ in self.best.values()),
+        }
+        if ranks.is_first():
+            checkpoints.prune(self.folder, keep | set(filter(self.training.is_permanent, steps)))
+
+    def train(self, callbacks: Sequence[Callback], asked: threading.Event) -> Trained:
+        """Until the last step, or until a callback or a signal asks to stop."""
+        training, alone = self.training, jax.process_count() == 1
+        self._clock = self._flushed = time.perf_counter()
+        for batch in self.feed.train(range(self.step, training.steps)):
+            self.state, metrics = self.executable(self.state, batch)
+            self.step += 1
+            self._unread.append((self.step, metrics))
+            evaluates = self.step % training.eval_every == 0 or self.step == training.steps
+            saves = training.saves_at(self.step)
+            if not (
+                evaluates
+                or saves
+                or self.step % training.log_every == 0
+                or (alone and asked.is_set())
+            ):
+                self._read(leave=1)
+                continue
+            self._read(leave=0)
+            self._observe()
+            paused = time.perf_counter()
+            saves |= evaluates and self._evaluate()
+            answers = [
+                callback(Trained(self.step, dict(self.latest), self.state))
+                for callback in callbacks
+            ]
+            stops = ranks.largest(asked.is_set() or any(answer is True for answer in answers))
+            if saves or stops:
+                self._save()
+            elif paused - self._flushed > FLUSH_EVERY_S:
+                self.log.flush()
+                self._flushed = paused
+            self._clock += time.perf_counter() - paused
+            if stops:
+                break
+        return Trained(self.step, self.latest, self.state)
+
+
+def run_training(
+    config: TrainConfig,
+    folder: Path,
+    callbacks: Sequence[Callback] = (),
+    metrics: Mapping[str, Metric] | None = None,
+    progress: bool = True,
+) -> Trained:
+    """`fit`, for a config that is loaded."""
+    console = Console(
+        file=sys.stderr,
+        markup=False,
+        highlight=False,
+        soft_wrap=True,
+        quiet=not (progress and ranks.is_first()),
+    )
+    with contextlib.ExitStack() as stack:
+        if ranks.is_first():
+            (folder / files.STATE).mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder / files.STATE / "lock", timeout=0))
+            except Timeout:
+                raise InputError(
+                    f"{folder}: another run is using it. Wait, or name another"
+                ) from None
+        run = Run(config, folder, metrics or {}, console.print)
+        stack.callback(run.log.close)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        bar = stack.enter_context(Progress(*columns, console=console, auto_refresh=False))
+        task = bar.add_task("", total=config.training.steps, completed=run.step)
+
+        def show(now: Trained) -> None:
+            bar.update(
+                task,
+                completed=now.step,
+                description=f"loss {now.metrics['train/loss']:.3f}",
+                refresh=True,
+            )
+
+        return run.train([show, *callbacks], stack.enter_context(_stop_requests()))
+
+
+def fit(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    output: str | os.PathLike[str],
+    *,
+    callbacks: Sequence[Callback] = (),
+    metrics: Mapping[str, Metric] | None = None,
+    progress: bool = True,
+) -> Trained:
+    """Train as `rematlab train` does, in this process, resuming if `output` has a checkpoint.
+
+    Args:
+        config: A training config's path, or its keys.
+        output: The run's folder.
+        callbacks: Each gets the `step`, `metrics` and `state` whenever they are logged. The state
+            is donated to the next step. Returning True saves and stops.
+        metrics: By name, `metric(logits, batch)`, which gives a value for each target.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The last `step`, `metrics` and `state`.
+
+    Raises:
+        Diverged: If the loss or the weights stop being finite.
+    """
+    source = Source("config", config) if isinstance(config, Mapping) else Source.file(Path(config))
+    return run_training(load_training(source), Path(output), callbacks, metrics, progress)

@@ -1,0 +1,128 @@
+"""Samples text from a run's checkpoint."""
+
+import functools
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rematlab.loop import checkpoints
+from rematlab.loop.data import source_of
+from rematlab.loop.optimizer import averaged_params, optimizer_for
+from rematlab.loop.tokenizer import Tokenizer
+from rematlab.models.build import workload_of
+from rematlab.models.decoding import Decoder
+from rematlab.results import files
+from rematlab.spec.cell import Cell
+from rematlab.spec.errors import InputError
+from rematlab.spec.model import ModelSpec
+from rematlab.spec.plan import Plan
+from rematlab.spec.training import SYNTHETIC, Training
+from rematlab.train.step import make_step
+from rematlab.workload import Tree
+
+MAX_TOKENS = 2**16
+
+
+def sample(
+    decoder: Decoder,
+    params: Tree,
+    prompt: list[int],
+    count: int,
+    tokenizer: Tokenizer,
+    temperature: float = 0,
+    seed: int = 0,
+    source: Tree = None,
+) -> list[int]:
+    """Up to `count` tokens after the prompt, ending before the end token."""
+
+    @functools.partial(jax.jit, donate_argnums=1)
+    def advance(params: Tree, cache: Any, tokens: jax.Array) -> Any:
+        logits, cache = decoder.extend(params, cache, tokens)
+        # A model's vocabulary may be padded beyond its tokenizer's.
+        last = logits[:, -1, : tokenizer.size].astype(jnp.float32)
+        key = jax.random.fold_in(jax.random.key(seed), cache.tokens)
+        chosen = jax.random.categorical(key, last / temperature) if temperature else last.argmax(-1)
+        return chosen[:, None], cache
+
+    cache = jax.jit(decoder.start, static_argnums=(1, 2))(params, 1, len(prompt) + count, source)
+    tokens, made = jnp.array([prompt], jnp.int32), []
+    while len(made) < count:
+        tokens, cache = advance(params, cache, tokens)
+        if (token := int(tokens[0, 0])) == tokenizer.end:
+            break
+        made.append(token)
+    return made
+
+
+def _load(path: Path, ema: bool) -> tuple[Cell, Tree]:
+    notes = checkpoints.read_notes(path)
+    fixed = notes["identity"]
+    cell = Cell.parse(
+        {k: v for k, v in fixed.items() if k in Cell.model_fields}
+        | {"model": notes["model"], "plan": Plan()}
+    )
+    if getattr(cell.model, "task", None) not in ("causal_lm", "seq2seq", "joined"):
+        raise InputError(
+            f"{path}: {cell.model.name} is not a built-in or Hugging Face model of text"
+        )
+    if ema and not fixed["ema"]:
+        raise InputError(f"--ema: {path} was trained without one. Remove the flag")
+    own = {key: value for key, value in fixed.items() if key in Training.model_fields}
+    optimizer = optimizer_for(cell.optimizer, Training.parse(own | {"steps": 1, "data": SYNTHETIC}))
+    shapes = make_step(workload_of(cell), optimizer, Plan(), devices=1).state_shapes
+    state = checkpoints.restore(path, shapes if ema else shapes.replace(opt_state=None))
+    return cell, averaged_params(state.params, state.opt_state) if ema else state.params
+
+
+def generate(
+    run: str | os.PathLike[str],
+    prompt: str,
+    *,
+    max_tokens: int = 200,
+    temperature: float = 1.0,
+    seed: int = 0,
+    ema: bool = False,
+) -> str:
+    """The text that follows a prompt; for an encoder-decoder, the prompt's target.
+
+    Args:
+        run: A run's folder, or one of its checkpoints.
+        prompt: May be empty for a language model.
+        max_tokens: It also stops at the end token, and at the model's last position.
+        temperature: 0 is greedy.
+        seed: Of the sampling.
+        ema: Whether to use the averaged weights.
+    """
+    if not (math.isfinite(temperature) and temperature >= 0):
+        raise InputError(f"temperature: {temperature} must be 0 or more")
+    if not 1 <= max_tokens <= MAX_TOKENS or not 0 <= seed < 2**31:
+        raise InputError(f"max_tokens must be from 1 to {MAX_TOKENS:,}, and seed from 0 to 2^31")
+    path = checkpoints.find(Path(run))
+    cell, params = _load(path, ema)
+    saved = json.loads((path.parents[1] / files.TOKENIZERS).read_text(encoding="utf-8"))
+    tokenizer, source_tokenizer = (Tokenizer(**one) for one in saved)
+    spec, source = cell.model, None
+    assert isinstance(spec, ModelSpec) and cell.seq_len
+    (tokens,) = (source_tokenizer if spec.has_encoder else tokenizer).encode([prompt])
+    limit = cell.seq_len if spec.has_encoder else spec.position_limit or MAX_TOKENS
+    if len(tokens) >= limit:
+        raise InputError(
+            f"prompt: has {len(tokens)} tokens, and the model takes {limit - 1}. Shorten it"
+        )
+    if spec.has_encoder:
+        source = jax.tree.map(lambda x: x[None], source_of(tokens, limit, source_tokenizer.end))
+        tokens = np.array([], int)
+    start = tokens.tolist() or [tokenizer.end]
+    count, decoder = (
+        min(max_tokens, limit + 1 - len(start)),
+        Decoder(spec, cell.dtype, cell.param_dtype),
+    )
+    return tokenizer.decode(
+        sample(decoder, params, start, count, tokenizer, temperature, seed, source)
+    )

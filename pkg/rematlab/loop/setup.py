@@ -1,0 +1,118 @@
+"""From a training config to its tokenizers, step and first state."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from rematlab.loop import checkpoints
+from rematlab.loop.data import Data
+from rematlab.loop.evaluation import Metric
+from rematlab.loop.optimizer import optimizer_for
+from rematlab.loop.tokenizer import Tokenizer
+from rematlab.measure.program import Program
+from rematlab.models.build import workload_of
+from rematlab.models.hf_weights import load_weights
+from rematlab.models.user import attribute_of
+from rematlab.planner.planning import fastest
+from rematlab.results import files
+from rematlab.spec.errors import InputError, located, quote
+from rematlab.spec.hub import is_hub_model
+from rematlab.spec.model import model_to_dict
+from rematlab.spec.plan import AUTO, Plan
+from rematlab.spec.training import SYNTHETIC, TrainConfig
+from rematlab.spec.user_model import is_user_model, resolve_user_model
+from rematlab.train import ranks
+from rematlab.train.state import TrainState
+
+# A run may go on under another plan, device count, sharding or kernels, but not with these changed.
+_FIXED_SETTINGS = ("batch_size", "seq_len", "dtype", "param_dtype", "optimizer")
+_FIXED_TRAINING = (
+    *("seed", "held_out", "learning_rate", "warmup_steps", "decay", "decay_steps"),
+    *("weight_decay", "clip_norm", "clip_value", "ema", "combine"),
+)
+
+
+def tokenizers_of(config: TrainConfig) -> list[Tokenizer]:
+    """For targets, and for an encoder's source."""
+    training, model = config.training, config.cell.model
+    made = []
+    for key, size_key in (("tokenizer", "vocab"), ("source_tokenizer", "source_vocab")):
+        with located(key):
+            name = getattr(training, key)
+            made.append(Tokenizer.named(name, config.folder) if name else made[0])
+            vocab = getattr(model, size_key, None) or getattr(model, "vocab", None)
+            if vocab and made[-1].size > vocab and not is_synthetic(config):
+                raise InputError(
+                    f"has {made[-1].size} tokens, and the model {vocab}. Raise its {size_key}"
+                )
+    return made
+
+
+def is_synthetic(config: TrainConfig) -> bool:
+    """Whether the run trains on the workload's own samples."""
+    return [name.lower() for data in config.training.data for name in data.files] == [SYNTHETIC]
+
+
+def identity(config: TrainConfig, data: Data | None) -> dict[str, Any]:
+    """All that must stay the same for a checkpoint to be this run's, by key."""
+    cell, training = config.cell, config.training
+    model = {
+        k: v
+        for k, v in cell.model.model_dump(mode="json").items()
+        if k not in ("name", "path", "digest")
+    }
+    fields = {f"model.{key}": value for key, value in model.items()}
+    fields |= {key: getattr(cell, key) for key in _FIXED_SETTINGS}
+    fields |= {key: getattr(training, key) for key in _FIXED_TRAINING}
+    fields["data"] = data and [data.digest, *(one.weight for one in training.data)]
+    return fields | ({"devices": cell.devices} if training.combine == "adasum" else {})
+
+
+def notes_of(config: TrainConfig, data: Data | None) -> dict[str, Any]:
+    """What each checkpoint says of its run."""
+    return {"identity": identity(config, data), "model": model_to_dict(config.cell.model)}
+
+
+def program_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Program:
+    """The grid's own step, with the run's optimizer. `auto` is resolved once for each setting."""
+    cell, plain = config.cell, workload_of(config.cell)
+    optimizer = optimizer_for(cell.optimizer, config.training, plain.optimizer)
+    workload = dataclasses.replace(plain, optimizer=optimizer)
+    if cell.plan == AUTO:
+        path = run / "auto.json"
+        known = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+        key = f"{jax.__version__} {jax.devices()[0].device_kind} {cell.to_json()}"
+        if ranks.largest(key not in known):
+            known[key] = fastest(cell, say, workload).plan.to_dict()
+            files.write_text(path, json.dumps(known))
+        cell = cell.replace(plan=Plan.from_dict(known[key]))
+    return Program(cell, workload)
+
+
+def first_state(config: TrainConfig, program: Program) -> TrainState:
+    """At step 0, with random weights or those that `init` names."""
+    init, shapes, params = config.training.init, program.step.state_shapes.params, None
+    with located("init"):
+        if is_hub_model(init):
+            params = load_weights(str(init), shapes, config.folder)
+        elif init and init.lower() != "random":
+            path = checkpoints.find(config.folder / Path(init).expanduser())
+            checkpoints.read_notes(path)
+            params = checkpoints.restore(path, {"params": shapes})["params"]
+    return program.step.init(config.training.seed, params).replace(tx=None)
+
+
+def own_metrics(config: TrainConfig) -> dict[str, Metric]:
+    """The functions that `metrics` names."""
+    found = {}
+    for index, entry in enumerate(config.training.metrics):
+        with located(f"metrics[{index}]"):
+            if not is_user_model(entry):
+                raise InputError(f"{quote(entry)} is no function. Write my_metrics.py:name")
+            named = resolve_user_model(entry, config.folder, {})
+            found[named.attribute] = attribute_of(named)
+    return found

@@ -1,0 +1,143 @@
+"""The config of a training run: one cell, and how to train it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from rematlab.spec.cell import Cell
+from rematlab.spec.config import SETTINGS, Source, load_config
+from rematlab.spec.errors import InputError, located, quote, unknown
+from rematlab.spec.hub import is_hub_model
+from rematlab.spec.values import NULLABLE, ONE_OR_MANY, Name, Value, between, one_of
+
+SYNTHETIC, STDLIB, BYTES = "synthetic", "python:stdlib", "bytes"
+CELL_KEYS = (
+    "model",
+    "policy",
+    "per_device_batch_size",
+    *(key for key in SETTINGS if key != "target"),
+)
+
+Count = Annotated[int, between(1, 2**31 - 1)]
+MaybeCount = Annotated[Count | None, NULLABLE]
+Positive = Annotated[float, Field(gt=0)]
+MaybeText = Annotated[str | None, NULLABLE]
+Texts = Annotated[tuple[str, ...], ONE_OR_MANY]
+
+
+class DataSet(Value):
+    """Text or JSON Lines in `files`; or pairs, line by line, in `source` and `target`."""
+
+    name: Name | None = None
+    files: Texts = ()
+    source: MaybeText = None
+    target: MaybeText = None
+    field: str = "text"
+    weight: Positive = 1
+
+    @pydantic.model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (bool(self.source), bool(self.target)) != (not self.files,) * 2:
+            raise InputError("give either `files`, or both `source` and `target`")
+        return self
+
+
+def _data_set(entry: Any) -> Any:
+    return {"files": entry} if isinstance(entry, str) else entry
+
+
+DataSets = Annotated[tuple[Annotated[DataSet, BeforeValidator(_data_set)], ...], ONE_OR_MANY]
+
+
+class Training(Value):
+    """docs/training.md explains every field."""
+
+    steps: Count
+    data: Annotated[DataSets, Field(min_length=1, max_length=100)]
+    eval_data: Annotated[DataSets, Field(max_length=100)] = ()
+    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.02
+    tokenizer: MaybeText = None
+    source_tokenizer: MaybeText = None
+    seed: Annotated[int, between(0, 2**32 - 1)] = 0
+    init: MaybeText = None
+
+    learning_rate: Positive = 1e-3
+    warmup_steps: Annotated[int, between(0, 2**31 - 1)] = 0
+    decay: Annotated[str, one_of("decay", "constant", "inverse_sqrt", "cosine")] = "constant"
+    decay_steps: MaybeCount = None
+    weight_decay: Annotated[float, Field(ge=0)] = 0
+    clip_norm: Annotated[Positive | None, NULLABLE] = None
+    clip_value: Annotated[Positive | None, NULLABLE] = None
+    ema: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, NULLABLE] = None
+    combine: Annotated[str, one_of("combine", "mean", "adasum")] = "mean"
+
+    log_every: Count = 10
+    eval_every: Count = 500
+    eval_batches: Count = 20
+    metrics: Texts = ()
+    tensorboard: bool = False
+
+    save_every: MaybeCount = 1000
+    save_at: Annotated[tuple[Count, ...], ONE_OR_MANY] = ()
+    keep_every: MaybeCount = None
+    keep_at: Annotated[tuple[Count, ...], ONE_OR_MANY] = ()
+    keep_lowest: MaybeText = None
+    keep_highest: MaybeText = None
+
+    @pydantic.model_validator(mode="after")
+    def _schedule_has_room(self) -> Self:
+        if self.decay == "inverse_sqrt" and not self.warmup_steps:
+            raise InputError("decay: inverse_sqrt counts from the warm-up's end. Set warmup_steps")
+        if self.decay == "cosine" and self.warmup_steps >= (self.decay_steps or self.steps):
+            raise InputError("warmup_steps: leaves no step to decay over. Lower it")
+        return self
+
+    def is_permanent(self, step: int) -> bool:
+        """Whether this step's checkpoint is never deleted."""
+        return step in self.keep_at or bool(self.keep_every and step % self.keep_every == 0)
+
+    def saves_at(self, step: int) -> bool:
+        """Whether the config asks for a checkpoint at this step."""
+        regular = self.save_every and step % self.save_every == 0
+        return bool(regular) or step in (*self.save_at, self.steps) or self.is_permanent(step)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Paths in `training` are relative to `folder`."""
+
+    cell: Cell
+    training: Training
+    folder: Path
+
+
+def load_training(source: Source, policy: Source | None = None) -> TrainConfig:
+    """Validate a training run. A second source may replace its policy."""
+    values = dict(source.values)
+    with located(source.place):
+        for key, value in values.items():
+            if key not in (*CELL_KEYS, *Training.model_fields):
+                raise unknown("key", key, (*CELL_KEYS, *Training.model_fields))
+            if key in CELL_KEYS and isinstance(value, list):
+                raise InputError(f"{key}: {quote(value)} is a list. A run takes one value")
+        if "model" not in values:
+            raise InputError("model: missing. Add this key")
+        own = {key: value for key, value in values.items() if key not in CELL_KEYS}
+        base = values["model"].get("base") if isinstance(values["model"], dict) else values["model"]
+        training = Training.parse(own)
+        if training.tokenizer is None:
+            training = training.replace(tokenizer=base if is_hub_model(base) else BYTES)
+        if training.decay == "cosine" and not training.decay_steps:
+            training = training.replace(decay_steps=training.steps)
+    names = {"model": "models", "policy": "policies"}
+    settings = {names.get(key, key): value for key, value in values.items() if key in CELL_KEYS}
+    sources = [source._replace(values={"policies": "full"} | settings), *filter(None, [policy])]
+    cell = load_config(sources).cells[0]
+    if cell.devices % cell.per_host:
+        raise InputError(
+            f"{source.place}: devices_per_host: does not divide {cell.devices} devices"
+        )
+    return TrainConfig(cell, training, source.folder)
