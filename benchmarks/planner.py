@@ -57,8 +57,9 @@ def compare(cell: Cell, rounds: int) -> None:
         own = times[planned.plan.describe()]
         low, speed, high = np.percentile(times[rival.name] / own, [25, 50, 75])
         print(
-            f"| {planned.budget_bytes / 2**20:.0f} | {planned.plan.describe()} | {planned.compiles} "
-            f"| {search_s:.0f} | {statistics.median(own):.2f} | {rating_s / np.median(own) - 1:+.0%} "
+            f"| {planned.budget_bytes / 2**20:.0f} | {planned.plan.describe()} "
+            f"| {planned.compiles} | {search_s:.0f} | {statistics.median(own):.2f} "
+            f"| {rating_s / np.median(own) - 1:+.0%} "
             f"| {rival.name} | {speed:.2f}× | {low:.2f} to {high:.2f} |",
             flush=True,
         )

@@ -38,7 +38,7 @@ def test_a_run_logs_keeps_the_right_checkpoints_and_resumes_under_another_plan(t
     )
 
     assert rematlab.fit(config, tmp_path / "b", callbacks=[lambda now: now.step == 3]).step == 3
-    with pytest.raises(rematlab.InputError, match="learning_rate: is 0.5, and was 0.01"):
+    with pytest.raises(rematlab.InputError, match=r"learning_rate: is 0\.5, and was 0\.01"):
         rematlab.fit(config | {"learning_rate": 0.5}, tmp_path / "b")
     rematlab.fit(config | {"policy": "streamed", "devices": 2, "sharding": "fsdp"}, tmp_path / "b")
     for name in ("train/loss", "train/gradient_norm", "held_out/ema_loss"):

@@ -21,7 +21,7 @@ PATTERN = 1000
 
 @dataclass(frozen=True)
 class Examples:
-    """Some of a set's examples. `make(index, draw)` gives one; `draw` seeds what is random in it."""
+    """Some of a set's examples. `make(index, draw)` gives one, seeded by `draw`."""
 
     indices: range
     make: Callable[[int, int], Batch]
@@ -171,7 +171,7 @@ class Data:
 
 
 def _turns(weights: list[float]) -> tuple[list[int], list[int], list[int]]:
-    """Whose turn each place of the pattern is, how many that set had before, and each one's total."""
+    """For each turn, its set and how many that had before; and each set's total."""
     shares, counts = np.array(weights) / sum(weights), np.zeros(len(weights), int)
     pattern, places = [], []
     for turn in range(PATTERN):

@@ -28,7 +28,7 @@ def prefetched(make: Callable[[int], Tree], numbers: range) -> Iterator[Tree]:
 
 
 class Feed:
-    """Batches in the shapes that the step was compiled for. Without data they are the workload's samples."""
+    """Batches in the step's shapes. Without data they are the workload's own samples."""
 
     def __init__(self, program: Program, data: Data | None, seed: int) -> None:
         size, self._sharding = program.cell.batch_size, program.step.batch_sharding

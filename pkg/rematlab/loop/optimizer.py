@@ -33,7 +33,7 @@ def squares(tree: Tree) -> jax.Array:
 
 
 def schedule(training: Training) -> optax.Schedule:
-    """The learning rate after so many updates. Warm-up is linear, and its first step is not zero."""
+    """The learning rate after so many updates. Warm-up is linear, and starts above zero."""
     warmup = training.warmup_steps
 
     def rate(count: Any) -> Any:

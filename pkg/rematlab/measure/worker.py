@@ -36,7 +36,8 @@ Work = Callable[[str, Cell, Path, Path], list[Row]]
 
 
 def _use_cache(folder: Path | str) -> None:
-    jax.config.update("jax_enable_compilation_cache", True)
+    # Ranks on CPUs deadlock when one loads a program that another compiles.
+    jax.config.update("jax_enable_compilation_cache", jax.process_count() == 1)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)

@@ -37,7 +37,7 @@ class Decoder:
         self._cross = CrossAttention(self.spec, *self._types, "reference")
 
     def start(self, params: Tree, batch_size: int, room: int, source: Tree = None) -> Cache:
-        """A cache for `room` tokens. `source` has an encoder-decoder's `source` and `source_mask`."""
+        """A cache for `room` tokens. An encoder reads `source` and `source_mask` in `source`."""
         spec = self.spec
         room += source["source"].shape[1] if spec.task == "joined" else 0
         shape = (spec.layers, batch_size, room, spec.head_counts[1])

@@ -1,4 +1,4 @@
-"""Encoder-decoders: Reformer's, with cross-attention, and Reformer2's, which joins the sequences."""
+"""Encoder-decoders: Reformer, with cross-attention, and Reformer2, which joins the sequences."""
 
 import functools
 from typing import Any

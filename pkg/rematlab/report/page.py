@@ -34,6 +34,7 @@ _KINDS = (
     "fits",
     "timeline",
     "frontier",
+    "convergence",
 )
 
 

@@ -122,7 +122,7 @@ class ModelSpec(Value):
             == ("causal_lm", "none"),
             "positions: regression has no embedding to learn them in": self.task == "regression"
             and self.position_limit,
-            "task: an encoder-decoder needs `mask: causal`, no window and no post_norm": self.has_encoder
+            "task: needs `mask: causal`, no window and no post_norm": self.has_encoder
             and (self.mask != "causal" or self.window or self.post_norm),
         }
         for problem in (text for text, holds in problems.items() if holds):
