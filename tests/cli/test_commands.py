@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rematlab import InputError
+from rematlab import InputError, read_summary
 from rematlab.cli.report import select
 from rematlab.results import schema
 from rematlab.results.store import write_rows
@@ -66,3 +66,15 @@ def test_a_report_needs_only_the_summary_and_no_jax(tmp_path):
         False,
         True,
     ]
+
+
+def test_runs_are_merged_and_never_compared_with_each_other(tmp_path):
+    for name, policy in (("a/out", "none"), ("b/out", "full")):
+        write_rows(
+            tmp_path / name / "summary.parquet",
+            made_up_grid(models="mlp", policies=policy),
+            schema.SUMMARY,
+        )
+    done = rematlab("report", "a/out", "b/out", "-o", "both", cwd=tmp_path)
+    assert list(read_summary(tmp_path / "both")["run"]) == ["a/out", "b/out"]
+    assert done.stdout.count("No other policy to compare with") == 2

@@ -12,6 +12,7 @@ import pytest
 from rematlab import read_summary
 from rematlab.results import schema
 from rematlab.results.store import write_rows
+from tests.flow.faults import records
 from tests.helpers import ROOT, made_up_grid, python, rematlab
 
 MLP = "models: [{name: m, base: mlp, width: 8}]\n"
@@ -29,10 +30,6 @@ def checkout(tmp_path):
 
 def snakemake(folder, *args, **options):
     return python("-m", "snakemake", *args, "--cores", 2, cwd=folder, **options)
-
-
-def records(folder):
-    return {path: path.read_bytes() for path in folder.glob("cells/*/*.parquet")}
 
 
 def test_a_killed_run_carries_on_and_a_second_run_is_kept_out(tmp_path):
@@ -54,6 +51,13 @@ def test_a_killed_run_carries_on_and_a_second_run_is_kept_out(tmp_path):
             time.sleep(0.1)
         first.kill()  # Its jobs live on.
     finished = records(out)
+    assert "The run is unfinished" in rematlab("report", out).stdout
+    assert "Still to come: round" in (out / "report.html").read_text()
+    # The crash has also cut a record short, and damaged the compilation cache.
+    cut = min(path for path in finished if path.name.startswith("check"))
+    cut.write_bytes(finished.pop(cut)[:200])
+    for path in out.glob(".rematlab/cache/*-cache"):
+        path.write_bytes(path.read_bytes()[:200])
 
     done = rematlab(*args)
     assert f"Report: {out / 'report.html'}" in done.stdout
@@ -123,3 +127,15 @@ def test_a_bad_config_stops_everything_but_figures(checkout):
     snakemake(checkout, "figures")
     assert "vit_s" in (checkout / "results/report.html").read_text()
     assert not (checkout / "results/cells").exists()
+
+
+def test_the_workflow_can_be_imported_as_a_module(tmp_path):
+    (tmp_path / "Snakefile").write_text(
+        f"module remat:\n    snakefile: {str(ROOT / 'workflow/Snakefile')!r}\n"
+        "    config: {'models': 'mlp', 'policies': 'auto', 'batch_size': 1, 'measure': False}\n"
+        "use rule * from remat as remat_*\n"
+    )
+    snakemake(tmp_path, "results/summary.parquet")
+    (row,) = read_summary(tmp_path / "results").to_dict("records")
+    assert (row["policy"], row["status"]) == ("auto", "compiled")
+    assert "unresolved" not in row["plan"]

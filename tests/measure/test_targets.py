@@ -15,12 +15,17 @@ from rematlab.spec.target import resolve_target
 from tests.helpers import TINY, analysis, cell, python
 
 
-def compiled(folder, one):
+def need(*targets):
     try:
-        absent.require_compiler(one.target)
+        for target in targets:
+            absent.require_compiler(resolve_target(target))
     except Unsupported as error:
         assert not os.environ.get("REMATLAB_NEEDS_COMPILERS"), error
         pytest.skip(str(error))
+
+
+def compiled(folder, one):
+    need(one.target)
     folder.mkdir(exist_ok=True)
     (folder / "cell.json").write_text(one.to_json())
     env = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}

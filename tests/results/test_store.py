@@ -91,3 +91,12 @@ def test_the_stored_reference_run_still_opens():
     summary = read_summary(ROOT / "results" / "reference")
     steps = read_table(ROOT / "results" / "reference" / "steps.parquet")
     assert set(steps["cell"].to_pylist()) == set(summary["cell"][summary["status"] == "ok"])
+
+
+def test_rounds_on_other_hardware_are_not_averaged_in(tmp_path):
+    rounds = [
+        CONDITIONS | {"step_s": s, "cpu": cpu} for s, cpu in ((9, "old"), (1, "new"), (1, "new"))
+    ]
+    row = collected(tmp_path, rounds)
+    assert (row["step_s"], row["rounds"], row["cpu"]) == (1, 2, "new")
+    assert "other hardware" in row["warnings"]

@@ -26,6 +26,7 @@ from rematlab.spec.units import format_bytes
 
 # A policy counts as undone if the compiler delivers less than this share of the counted saving.
 UNDONE_BELOW = 0.25
+TIMELINE_ABOVE = 1.15
 
 
 class Analysis(NamedTuple):
@@ -115,7 +116,11 @@ def _read_program(program: Program, compiled: Compiled) -> tuple[Row, list[Row]]
     if program.cell.target and sent is not None:
         with contextlib.suppress(Uncountable):
             row["estimated_step_s"] = estimate(program, sent).step_s
-    return row, timeline(module, compiled.peak_bytes - stats.temp_size_in_bytes)
+    curve = timeline(module, compiled.peak_bytes - stats.temp_size_in_bytes)
+    # It is read from text, and may miss that two tensors share memory. Then it is better left out.
+    return row, curve if all(
+        p["live_bytes"] < TIMELINE_ABOVE * compiled.peak_bytes for p in curve
+    ) else []
 
 
 def _ignored(program: Program) -> Row:

@@ -36,6 +36,7 @@ def _buffers(module: Module, computation: str) -> tuple[list[_Buffer], list[_Buf
     instructions = module.computations[computation]
     held: dict[str, list[list[_Buffer]]] = {}
     made: list[_Buffer] = []
+    ends = {one.operands[0]: one for one in instructions if one.opcode.endswith("-done")}
     for place, one in enumerate(instructions):
         operands = [held.get(name, [[]]) for name in one.operands]
         flat = [[buffer for part in operand for buffer in part] for operand in operands]
@@ -48,13 +49,12 @@ def _buffers(module: Module, computation: str) -> tuple[list[_Buffer], list[_Buf
         if one.opcode in _VIEWS:
             held[one.name] = flat if one.opcode == "tuple" else operands[0]
         elif one.opcode.endswith("-done"):
-            held[one.name] = [flat[0]]
+            held[one.name] = operands[0]
         elif one.opcode in ("parameter", "constant"):
             held[one.name] = [[]]
         else:
-            sizes = one.sizes(main_memory_only=True)
-            if one.opcode.endswith("-start"):  # Its result lists its operands too.
-                sizes = [max(sizes, default=0)]
+            # An asynchronous start lists its operands in its result, and its end does not.
+            sizes = ends.get(one.name, one).sizes(main_memory_only=True)
             held[one.name] = [[_Buffer(size, place, place)] for size in sizes]
             made += [part[0] for part in held[one.name]]
     returned = [buffer for part in held[module.roots[computation].name] for buffer in part]

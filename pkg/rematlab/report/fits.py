@@ -89,7 +89,7 @@ def timeline_panels(groups: Groups, summary: pd.DataFrame, timeline: pd.DataFram
         for ax, (_, every) in zip(axes, groups, strict=True):
             rows = every[every["cell"].isin(curves)].sort_values("peak_bytes")
             if rows.empty:
-                ax.text(0.5, 0.5, "the compiler refused these", ha="center")
+                ax.text(0.5, 0.5, "no curve could be read", ha="center")
                 continue
             count = min(len(rows), MAX_CURVES)
             rows = rows.iloc[[i * (len(rows) - 1) // max(count - 1, 1) for i in range(count)]]
@@ -97,7 +97,9 @@ def timeline_panels(groups: Groups, summary: pd.DataFrame, timeline: pd.DataFram
             for row in rows.to_dict("records"):
                 curve, style = timeline.iloc[curves[row["cell"]]], styles[row["policy"]]
                 xs, ys = curve["position"], curve["live_bytes"] / scale
-                turn = [int(curve["phase"].eq("backward").to_numpy().argmax())]
+                # The compiler moves a little of the backward pass to the very start.
+                lead = curve["phase"].map({"forward": 1, "backward": -1}).fillna(0).cumsum()
+                turn = [int(lead.to_numpy().argmax())]
                 ax.plot(xs, ys, linewidth=1.2, markevery=turn, markersize=6, **style)
                 legend[row["policy"]] = style
             if rows["budget_bytes"].min() < 1.5 * rows["peak_bytes"].max():
@@ -105,7 +107,7 @@ def timeline_panels(groups: Groups, summary: pd.DataFrame, timeline: pd.DataFram
                 ax.axhline(rows["budget_bytes"].min() / scale, linewidth=1, **legend["limit"])
             some = f"; {count} of {len(every)} policies" if count < len(every) else ""
             ax.set(xlim=(0, 1), xticks=[], ylabel=f"live tensors per device ({unit})")
-            ax.set_xlabel(f"one step; the backward pass starts at the marker{some}")
+            ax.set_xlabel(f"one step; marker: backward pass starts{some}")
             ax.set_ylim(bottom=0)
         add_legend(figure, legend)
     return figure
