@@ -57,7 +57,8 @@ def main() -> None:
             _cost("rematlab", "report", folder),
         )
         print(
-            f"| {count:,} | {dry_s:.0f} | {tables_s:.0f} | {report_s:.0f} | {max(first, second):.1f} |",
+            f"| {count:,} | {dry_s:.0f} | {tables_s:.0f} | {report_s:.0f} "
+            f"| {max(first, second):.1f} |",
             flush=True,
         )
 

@@ -10,6 +10,9 @@ import rematlab
 from rematlab.results import schema
 from rematlab.spec.catalog import MODELS, POLICIES
 from rematlab.spec.config import KEYS
+from rematlab.spec.model import ModelSpec
+from rematlab.spec.target import CHIPS
+from rematlab.spec.training import Training
 from tests.helpers import ROOT, python
 
 
@@ -20,7 +23,10 @@ def documented(page):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("config.md", [*KEYS, *MODELS]),
+        ("config.md", KEYS),
+        ("models.md", [*MODELS, *set(ModelSpec.model_fields) - {"name", "family"}]),
+        ("training.md", Training.model_fields),
+        ("targets.md", [name.partition("-")[0] for name in CHIPS]),
         ("plans.md", [*POLICIES, *rematlab.Plan.model_fields]),
         ("results.md", [name for table in schema.TABLES.values() for name in table]),
         ("python.md", rematlab.__all__),
@@ -35,7 +41,8 @@ def test_every_public_name_resolves():
 
 
 @pytest.mark.parametrize(
-    "name", ["spec.plan", "remat.stack", "train.state", "train.step", "models.build"]
+    "name",
+    ["spec.plan", "remat.stack", "train.state", "train.step", "models.build", "measure.inspection"],
 )
 def test_docstring_examples_run(name):
     result = doctest.testmod(importlib.import_module(f"rematlab.{name}"))
