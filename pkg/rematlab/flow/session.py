@@ -23,7 +23,7 @@ _LOCKS: dict[Path, FileLock] = {}
 
 def _sources(workflow: Any, config: dict[str, Any]) -> list[Source]:
     """The config's layers, read again: Snakemake drops duplicate keys, and guesses types."""
-    if workflow.modifier.is_module:
+    if workflow.modifier.parent_modifier:
         return [Source("the module's config", {key.lower(): v for key, v in config.items()})]
     given = [Path(path) for path in workflow.overwrite_configfiles]
     named = [Path(path) for path in workflow.configfiles[len(given) :]]
