@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 BIN = $(VENV)/bin
 
 # JAX's CUDA 13 build needs driver 580 or newer. Without a driver, this is empty.
@@ -19,7 +20,7 @@ all: $(VENV)/.installed
 	"$(BIN)/python" -m snakemake --cores all
 
 test: $(VENV)/.installed-dev
-	"$(BIN)/python" -m pytest -n 2 $(PYTEST_ARGS)
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .
@@ -43,4 +44,4 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(call install,$(if $(CUDA),[$(CUDA)]))
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(call install,[dev])
+	$(call install,[$(EXTRAS)])

@@ -1,8 +1,12 @@
+import gc
 import os
 
 # Before JAX is imported. Most of the suite's time is compiling, and it checks no speed.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+# Tracing makes many objects, and looking through them all takes a large share of the time.
+gc.set_threshold(200_000)
 
 import pytest
 from hypothesis import settings

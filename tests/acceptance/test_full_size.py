@@ -63,7 +63,7 @@ def test_memory_of_vit_t_at_4_by_768():
     assert temp("tuned", "none") <= temp("reference", "none") / 2
 
 
-@pytest.mark.parametrize("seed", range(8, 48))
+@pytest.mark.parametrize("seed", range(5, 48))
 def test_a_drawn_plan_trains_as_the_plain_step_does(seed):
     assert max(errors(seed)) < 1e-4, draw(seed)
 

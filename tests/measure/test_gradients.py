@@ -7,7 +7,10 @@ from tests.helpers import TINY, cell
 PLENTY = 2**34
 
 
-@pytest.mark.parametrize(("dtype", "floor"), [("bfloat16", 1e-4), ("float16", 1e-5)])
+@pytest.mark.parametrize(
+    ("dtype", "floor"),
+    [("bfloat16", 1e-4), pytest.param("float16", 1e-5, marks=pytest.mark.acceptance)],
+)
 def test_low_precision_passes_within_its_own_tolerance(dtype, floor):
     one = cell(TINY | {"residual": "reversible"}, "reversible", dtype=dtype, seq_len=8)
     row = check_gradients(one, PLENTY, PLENTY)

@@ -48,6 +48,7 @@ def test_parameter_counts_are_the_published_ones(tmp_path, model, count):
         sizes("vit", 2, 16, 32, 2, image_size=4, patch_size=2),
     ],
 )
+@pytest.mark.acceptance
 def test_tuned_encoders_have_the_reference_gradient(tmp_path, config):
     one = cell(from_config(tmp_path, config), seq_len=6)
     assert check_gradients(one, 2**34, 2**34)["grad_error"] < 1e-5

@@ -49,6 +49,7 @@ def test_cached_decoding_equals_the_full_forward_pass(options):
     assert distance(*both(params)) < 1e-5
 
 
+@pytest.mark.acceptance
 def test_a_reformer_is_reversed_with_every_kind_of_dropout():
     options = {"base": "reformer", "dropout": 0.2, "attention_dropout": 0.2, "value_dim": 4}
     model = SIZES | options | {"dropout_shared": ["length", "batch"], "encoder_layers": 1}

@@ -11,7 +11,7 @@ from rematlab.planner import planning
 from rematlab.planner.solver import Point, best_ranges, pareto
 from tests.helpers import cell, compiled_memory
 from tests.helpers import rematlab as command
-from tests.planner.cases import budgets, drawn_cell, quiet, searched, shortfalls
+from tests.planner.cases import drawn_cell, quiet, searched, shortfalls
 
 MLP = {"name": "mlp", "width": 32, "layers": 8}
 costs = st.builds(Point, st.integers(0, 9), st.integers(0, 9), st.none())
@@ -37,7 +37,8 @@ def test_the_solver_finds_every_optimum(table, ranges):
 
 def test_a_returned_plan_fits_when_compiled_anew():
     one, search = drawn_cell(1), None
-    for budget in budgets(one, 3, seed=2):
+    most = peak_bytes(compiled_memory(one.replace(plan=rematlab.Plan.named("none"))))
+    for budget in (0.45 * most, 0.8 * most):
         search, best = searched(one, budget, search)
         assert peak_bytes(compiled_memory(one.replace(plan=best.plan))) <= budget
 

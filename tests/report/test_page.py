@@ -65,7 +65,7 @@ def test_500_cells_can_be_filtered(browser, tmp_path):
     rows = made_up_grid(models=models, devices=[1, 2, 4, 8, 16], seq_len=[64, 128, 256, 512, 1024])
     page = open_report(browser, tmp_path, rows)
     assert page.locator("#table tbody tr").count() == 500
-    assert "the first 36 of 125 scenarios" in page.inner_text("#figures")
+    assert "the first 24 of 125 scenarios" in page.inner_text("#figures")
     page.fill("[data-filters=answers]", "vit_s seq_len 1024")
     assert page.locator("#answers tbody:visible").count() == 5
     assert {"growth_params", "growth_devices", "growth_seq_len"} < {

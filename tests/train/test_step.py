@@ -10,7 +10,7 @@ from tests.helpers import TINY, cell, compiled_memory, distance, flat
 from tests.train.draws import draw, errors, train
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_drawn_plan_trains_as_the_plain_step_does(seed):
     assert max(errors(seed)) < 1e-4, draw(seed)
 

@@ -1,5 +1,6 @@
 """Readies this process to work on one cell itself."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from rematlab.spec.errors import InputError
 def jax_for(cell: Cell, is_rank: bool = False) -> Iterator[None]:
     """Starts JAX with the cell's devices and flags. A fault in the user's model is bad input."""
     os.environ.update({} if is_rank else cell_environment(cell))
+    # Tracing makes many objects and little garbage.
+    gc.set_threshold(200_000)
     # JAX reads those variables when it is imported.
     import jax
 

@@ -1,7 +1,6 @@
 """Checks that a cell computes the gradient of the plain step: stock layers, one device, no plan."""
 
 import dataclasses
-import gc
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -118,7 +117,6 @@ def _fitting(cell: Cell, budget_bytes: int, capacity_bytes: int) -> list[tuple[P
 
 
 def _gradient(program: Program, step: Any) -> tuple[Tree, float]:
-    gc.collect()
     state, metrics = step(*program.inputs())
     return ranks.whole(state.opt_state), float(metrics["loss"])
 

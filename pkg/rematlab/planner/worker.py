@@ -1,5 +1,6 @@
 """The stage that resolves the policy `auto`, in a fresh process that the supervisor started."""
 
+import gc
 from pathlib import Path
 
 from rematlab.measure.environment import environment_row
@@ -27,4 +28,5 @@ def _plan(_: str, cell: Cell, folder: Path, __: Path) -> list[Row]:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)
     serve(_plan)

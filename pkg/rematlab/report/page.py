@@ -24,7 +24,7 @@ from rematlab.spec.units import format_bytes, format_seconds
 
 FORMATS = ("png", "svg", "pdf")
 PANELS_PER_FIGURE = 12
-MAX_PAGES = 3
+MAX_PAGES = 2
 _KINDS = (
     "pareto",
     "memory_parts",
