@@ -5,14 +5,13 @@ import os
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
-# Tracing makes many objects, and looking through them all takes a large share of the time.
-gc.set_threshold(200_000)
-
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+# Tracing makes many objects, and looking through them all takes a large share of the time.
+gc.set_threshold(200_000)
 
 
 def pytest_configure(config):

@@ -5,6 +5,7 @@ figure never imports JAX.
 """
 
 import importlib
+import os
 from typing import Any
 
 _MODULES = {
@@ -44,6 +45,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("rematlab")
     if name not in _HOMES:
         raise AttributeError(f"module 'rematlab' has no attribute {name!r}")
+    if name in ("inspect", "plan", "target_devices"):
+        # These compile for absent TPUs, and the variables count only before JAX starts.
+        for key, value in importlib.import_module("rematlab.measure.host").tpu_defaults().items():
+            os.environ.setdefault(key, value)
     return getattr(importlib.import_module(f"rematlab.{_HOMES[name]}"), name)
 
 

@@ -51,7 +51,8 @@ def sample(
         return chosen[:, None], cache
 
     cache = jax.jit(decoder.start, static_argnums=(1, 2))(params, 1, len(prompt) + count, source)
-    tokens, made = jnp.array([prompt], jnp.int32), []
+    tokens = jnp.array([prompt], jnp.int32)
+    made: list[int] = []
     while len(made) < count:
         tokens, cache = advance(params, cache, tokens)
         if (token := int(tokens[0, 0])) == tokenizer.end:

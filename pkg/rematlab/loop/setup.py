@@ -39,7 +39,7 @@ _FIXED_TRAINING = (
 def tokenizers_of(config: TrainConfig) -> list[Tokenizer]:
     """For targets, and for an encoder's source."""
     training, model = config.training, config.cell.model
-    made = []
+    made: list[Tokenizer] = []
     for key, size_key in (("tokenizer", "vocab"), ("source_tokenizer", "source_vocab")):
         with located(key):
             name = getattr(training, key)

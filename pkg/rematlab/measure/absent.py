@@ -1,13 +1,11 @@
 """Devices that are not here, which the real compiler can still compile for."""
 
 import functools
-import os
 from importlib import metadata
 from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
-from rematlab.measure import host
 from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.target import Target, resolve_target
 
@@ -91,9 +89,6 @@ def devices_of(target: Target, count: int, per_host: int | None = None) -> tuple
     """So many of a target's devices, in the order of their hosts."""
     topology = target.topology(count, per_host)
     require_compiler(target)
-    for name, value in host.jax_defaults().items():
-        if "TPU" in name:
-            os.environ.setdefault(name, value)
     options: dict[str, Any] = {"target_config": "", "topology": topology}
     if target.platform == "gpu":
         options["target_config"] = _gpu_description(target)

@@ -113,16 +113,19 @@ def has_tpu() -> bool:
     )
 
 
+def tpu_defaults(compile_only: bool = False) -> dict[str, str]:
+    """Without these, libtpu would ask a cloud's metadata server, and lock out a second process."""
+    if not compile_only and (has_tpu() or "libtpu" not in versions()):
+        return {}
+    quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_WORKER_HOSTNAMES": "localhost"}
+    return quiet | {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+
+
 def jax_defaults(compile_only: bool = False) -> dict[str, str]:
     """Variables that keep installed compilers from looking for hardware that is not here."""
-    if has_accelerator() and not compile_only:
-        return {}
-    # libtpu would ask a cloud's metadata server, and lock out a second process.
-    tpu = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
-    tpu |= {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_WORKER_HOSTNAMES": "localhost"}
-    if compile_only or any(name in versions() for name in ("libtpu", "jax-cuda")):
-        return tpu | {"JAX_PLATFORMS": "cpu"}
-    return {}
+    has_plugin = any(name in versions() for name in ("libtpu", "jax-cuda"))
+    only_cpu = compile_only or (has_plugin and not has_accelerator())
+    return tpu_defaults(compile_only) | ({"JAX_PLATFORMS": "cpu"} if only_cpu else {})
 
 
 def has_accelerator() -> bool:

@@ -88,6 +88,11 @@ def _processes(
     ]
 
 
+def _terminate(workers: list[Any]) -> None:
+    for worker in workers:
+        worker.terminate()
+
+
 def _wait(workers: list[Any], timeout_s: float) -> int:
     deadline = time.monotonic() + timeout_s
     while True:
@@ -131,7 +136,7 @@ def launch(
         if patient:
             # Slurm signals every task itself, and srun would answer a signal by killing them.
             told = [] if with_srun else workers
-            signal.signal(signal.SIGTERM, lambda *_: [worker.terminate() for worker in told])
+            signal.signal(signal.SIGTERM, lambda *_: _terminate(told))
         return _wait(workers, timeout_s)
 
 

@@ -29,7 +29,7 @@ class CrossAttention(nn.Module):
         spec, (heads, kv_heads) = self.spec, self.spec.head_counts
         types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
         self.norm = norm(spec, **types)
-        options = {"axes": ("embed", "heads"), "use_bias": spec.qkv_bias} | types
+        options: dict[str, Any] = {"axes": ("embed", "heads"), "use_bias": spec.qkv_bias} | types
         self.query = dense(heads * spec.key_width, **options)
         self.key = dense(kv_heads * spec.key_width, **options)
         self.value = dense(kv_heads * spec.value_width, **options)

@@ -1,5 +1,7 @@
 """The figure of loss curves under several plans."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -19,7 +21,10 @@ def plot_convergence(curves: pd.DataFrame) -> Figure:
             means = rows.groupby(bins)[["step", "seconds", "value"]].mean()
             gap = max(len(means) // MARKERS_PER_CURVE, 1)
             # Curves that coincide hide each other, so their markers take turns.
-            marks = {"markevery": (place * gap // len(styles), gap), "markersize": 5}
+            marks: dict[str, Any] = {
+                "markevery": (place * gap // len(styles), gap),
+                "markersize": 5,
+            }
             for ax, column in zip(axes, ("step", "seconds"), strict=True):
                 ax.plot(means[column], means["value"], linewidth=1, **marks, **styles[policy])
         axes[0].set(xlabel="step", ylabel="training loss")

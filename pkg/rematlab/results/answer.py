@@ -13,6 +13,7 @@ from rematlab.spec.plan import Plan
 from rematlab.spec.units import count_of, format_bytes, format_seconds
 
 Row = dict[str, Any]
+_IGNORABLE = ("dtype", "param_dtype", "optimizer", "kernels")
 # What a step costs: the first of these columns that a scenario has.
 COSTS = ("step_s", "estimated_step_s", "executed_flops")
 
@@ -41,7 +42,7 @@ def describe(name: str, value: Any) -> str:
     if name == "devices":
         return count_of(int(value), "device")
     if pd.isna(value) or value == "":
-        return f"no {name}"
+        return f"{'its own' if name in _IGNORABLE else 'no'} {name}"
     if name == "memory_limit":
         return f"limit {format_bytes(value)}"
     if name in ("batch_size", "per_device_batch_size", "devices_per_host", "seq_len", "layers"):

@@ -38,7 +38,7 @@ CHIPS = {
     "b200": Chip("gpu", "NVIDIA B200", 191502876672, 2250, 7672e9, 9e11, 50e9, 50e9, 8),
     "tpu-v4": Chip("tpu", "TPU v4", int(30.75 * 2**30), 275, 1200e9, 27e10, 27e10, 15e9, 4),
     "tpu-v5e": Chip("tpu", "TPU v5 lite", int(15.75 * 2**30), 197, 810e9, 2e11, 2e11, 15e9, 8),
-    "tpu-v5p": Chip("tpu", "TPU v5", int(95.74 * 2**30), 459, 2800e9, 6e11, 6e11, 15e9, 4),
+    "tpu-v5p": Chip("tpu", "TPU v5", int(95.73 * 2**30), 459, 2800e9, 6e11, 6e11, 15e9, 4),
     "tpu-v6e": Chip("tpu", "TPU v6 lite", int(31.24 * 2**30), 918, 1600e9, 4e11, 4e11, 32e9, 8),
 }
 TARGETS = (LOCAL, *CHIPS)
