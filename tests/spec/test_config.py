@@ -70,6 +70,7 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
         ("exclude: [{model: vit_t}]", 'exclude[0]: no axis "model"'),
         ("exclude: [{models: vitt}]", 'Did you mean "vit_t"?'),
         ("exclude: [{devices: 1}]", "leaves no cell"),
+        ("# nothing", "holds no keys"),
         ("- a", "expected lines of `key: value`"),
         ("models:\n\t- a", "Indent with spaces"),
         (b"models: \xe9", "not UTF-8"),

@@ -171,6 +171,8 @@ def generate(
 
 def main() -> None:
     """Bad input exits 2 with one message."""
+    # A name or a unit must not end the command on a terminal that cannot show it.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="rematlab")
     except (InputError, Unsupported) as error:

@@ -86,7 +86,11 @@ def _tensors(reference: str, folder: Path) -> dict[str, Callable[[], np.ndarray]
 
 def load_weights(reference: str, shapes: Tree, folder: Path = Path()) -> Tree:
     """The weights of `hf:NAME`, as NumPy arrays in the shapes and dtypes of `shapes`."""
-    kind = str(read_json(model_file(reference, folder, "config.json")).get("model_type")).lower()
+    kind = (
+        str(read_json(model_file(reference, folder, "config.json")).get("model_type"))
+        .strip()
+        .lower()
+    )
     if kind not in _NAMES:
         raise InputError(f"{reference}: cannot read the weights of a {kind} model")
     (layer_prefix, names), tensors = _NAMES[kind], _tensors(reference, folder)

@@ -60,7 +60,9 @@ class Source(NamedTuple):
     @classmethod
     def file(cls, path: Path) -> "Source":
         """The settings in a config file, whose plan and model files are looked for beside it."""
-        return cls(str(path), read_yaml(path), path.parent)
+        if not (values := read_yaml(path)):
+            raise InputError(f"{path}: holds no keys. Write at least `models: vit_t`")
+        return cls(str(path), values, path.parent)
 
 
 @dataclass(frozen=True)

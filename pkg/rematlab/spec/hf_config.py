@@ -212,7 +212,7 @@ def translate(data: Fields) -> Fields:
         )
         if changed or (value and _NOT_MODELLED.search(key)):
             raise _refuse(key, value)
-    kind = str(config.get("model_type")).lower()
+    kind = str(config.get("model_type")).strip().lower()
     if kind not in _TYPES:
         raise InputError(f"{_refuse('model_type', kind)}. Known: {', '.join(_TYPES)}")
     fields, classes = _TYPES[kind]
