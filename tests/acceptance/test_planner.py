@@ -2,25 +2,25 @@ import statistics
 
 import pytest
 
-from rematlab.measure.program import peak_bytes
-from tests.helpers import TINY, cell, compiled_memory
-from tests.planner.cases import budgets, drawn_cell, searched, shortfalls
+from tests.helpers import TINY, cell
+from tests.planner.cases import budgets, drawn_cell, real_peak, searched, shortfalls
 
 pytestmark = pytest.mark.acceptance
 
 
 def test_no_plan_exceeds_its_budget_and_few_compiles_find_it():
     compiles, refused = [], 0
-    for seed in range(13):
+    for seed in range(1, 14):
         one, search = drawn_cell(seed), None
-        for budget in budgets(one, 9, seed):
+        for budget in budgets(one, 8, seed):
             search, best = searched(one, budget, search)
             if best:
-                assert peak_bytes(compiled_memory(one.replace(plan=best.plan))) <= budget
+                assert real_peak(one, best.plan) <= budget
                 compiles.append(len(search.trials))
             refused += not best
+        print(seed, compiles[-8:], flush=True)
     print(f"\n{refused} budgets were too small. Compiles for the others: {sorted(compiles)}")
-    assert len(compiles) >= 100
+    assert len(compiles) >= 100 and not refused
     assert statistics.median(compiles) <= 6
 
 

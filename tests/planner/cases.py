@@ -1,5 +1,6 @@
 """Checks of the planner that the tests run on a few cases, and `make acceptance` on many."""
 
+import functools
 import itertools
 import random
 
@@ -19,24 +20,45 @@ def drawn_cell(seed):
     model = rng.choice([TINY, TINY_LLAMA | {"vocab": 500}, TINY | {"residual": "reversible"}])
     model = model | {"layers": rng.randint(3, 16), "mlp": rng.choice([32, 128])}
     settings = {"seq_len": rng.choice([32, 64]), "batch_size": rng.choice([2, 4, 6])}
-    if seed % 2:
+    if seed % 4:
         model, settings = (
             {"name": "mlp", "width": 32, "layers": model["layers"]},
-            {"batch_size": 1021},
+            {"batch_size": rng.choice([1021, 1024])},
         )
     return cell(model, optimizer=rng.choice(["sgd", "adamw"]), **settings)
 
 
+@functools.cache
+def real_peak(one, plan):
+    """Compiled apart from any search."""
+    return peak_bytes(compiled_memory(one.replace(plan=plan)))
+
+
 def budgets(one, count, seed):
-    """From below the least possible up to all that `none` needs."""
-    most = peak_bytes(compiled_memory(one.replace(plan=Plan.named("none"))))
+    """From what `minimum_memory` needs up to what `none` needs."""
+    least, most = (real_peak(one, Plan.named(name)) for name in ("minimum_memory", "none"))
     rng = random.Random(seed)
-    return [int(most * 0.12 ** rng.random()) for _ in range(count)]
+    return [int(most * (least / most) ** rng.random()) for _ in range(count)]
+
+
+class Remembering(Search):
+    """Counts every compile, and spares the time of those that it has done before."""
+
+    def __init__(self, one):
+        super().__init__(Program(one), quiet, measure=False)
+        self._done = {}
+
+    def compile(self, proposal):
+        if proposal.plan in self._done:
+            self.trials.append(self._done[proposal.plan])
+        else:
+            self._done[proposal.plan] = super().compile(proposal)
+        return self.trials[-1]
 
 
 def searched(one, budget, like=None):
     """A search that knows nothing of earlier ones, and the plan that it returns, if any."""
-    search = like or Search(Program(one), quiet, measure=False)
+    search = like or Remembering(one)
     search.trials = []
     return search, next(iter(search.run(budget)), None)
 
@@ -65,7 +87,7 @@ def every_plan(search, choices, microbatches):
 
 def shortfalls(one, microbatches, shares):
     """At each budget, how much slower the planner's plan is rated than the best that fits."""
-    search = Search(Program(one), quiet, measure=False)
+    search = Remembering(one)
     search.families = [
         family
         for family in search.families
@@ -73,7 +95,7 @@ def shortfalls(one, microbatches, shares):
         and family.frame.plan in [Plan(microbatches=n) for n in microbatches]
     ]
     every = every_plan(search, search.model.layers(1).choices(offload=False), microbatches)
-    peaks = [peak_bytes(compiled_memory(one.replace(plan=p.plan))) for p in every]
+    peaks = [real_peak(one, p.plan) for p in every]
     found = []
     for share in shares:
         budget = min(peaks) + share * (max(peaks) - min(peaks))

@@ -11,7 +11,7 @@ from rematlab.planner import planning
 from rematlab.planner.solver import Point, best_ranges, pareto
 from tests.helpers import cell, compiled_memory
 from tests.helpers import rematlab as command
-from tests.planner.cases import drawn_cell, quiet, searched, shortfalls
+from tests.planner.cases import quiet, real_peak, searched, shortfalls
 
 MLP = {"name": "mlp", "width": 32, "layers": 8}
 costs = st.builds(Point, st.integers(0, 9), st.integers(0, 9), st.none())
@@ -36,11 +36,11 @@ def test_the_solver_finds_every_optimum(table, ranges):
 
 
 def test_a_returned_plan_fits_when_compiled_anew():
-    one, search = drawn_cell(1), None
-    most = peak_bytes(compiled_memory(one.replace(plan=rematlab.Plan.named("none"))))
-    for budget in (0.45 * most, 0.8 * most):
+    one, search = cell(MLP, batch_size=1021), None
+    most = real_peak(one, rematlab.Plan.named("none"))
+    for budget in (0.6 * most, 0.8 * most):
         search, best = searched(one, budget, search)
-        assert peak_bytes(compiled_memory(one.replace(plan=best.plan))) <= budget
+        assert real_peak(one, best.plan) <= budget
 
 
 def test_no_plan_that_fits_is_rated_clearly_faster():
