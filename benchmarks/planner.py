@@ -17,7 +17,7 @@ from rematlab.planner.search import Search
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
 
-NAMED = ("none", "dots_with_no_batch_dims", "save_qkv_proj", "full", "sqrt", "minimum_memory")
+NAMED = ("none", "dots_with_no_batch_dims", "full", "sqrt", "minimum_memory")
 LLAMA = {"name": "small llama", "base": "llama3_8b", "layers": 6, "width": 128, "mlp": 384}
 MODELS = {
     "vit_t": {"models": "vit_t", "batch_size": 4, "seq_len": 768},

@@ -59,7 +59,7 @@ def by_hand(params, x, shared):
         (Plan(schedule="binomial", snapshots=2, mlp_chunks=2), 9),
         (Plan(schedule="binomial", snapshots=50), 4),
         (Plan(schedule="reversible", unroll=True, mlp_chunks=5), 3),
-        (Plan(schedule="reversible"), 6),
+        (Plan(schedule="reversible", mlp_chunks="auto"), 6),
         (Plan(offload=["hidden", "block_input"], save="dots"), 3),
         (Plan(unroll=True, save="hidden"), 3),
         (Plan(layers=[{"every": 3, "save": "everything"}, {"start": -1, "offload": "hidden"}]), 11),
@@ -138,6 +138,13 @@ def test_a_step_field_is_refused_by_name(field):
 def test_what_cannot_work_says_why(plan, reason):
     with pytest.raises(Unsupported, match=reason):
         apply_stack(lambda w, x, *_: x @ w, jnp.ones((2, 3, 3)), jnp.ones((1, 4, 3)), plan)
+
+
+def test_auto_chunks_leave_a_block_without_such_a_part_whole():
+    out = apply_stack(
+        lambda w, x, *_: x * w, jnp.full(2, 3.0), jnp.ones(1), Plan(mlp_chunks="auto")
+    )
+    assert out == 9
 
 
 def test_unstacked_parameters_are_refused():

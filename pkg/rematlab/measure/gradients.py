@@ -85,7 +85,7 @@ def _shrinking(cell: Cell) -> Iterator[Cell]:
     """The cell, then ever smaller ones on which its plan still does the same kind of thing."""
     plan = cell.plan
     unit = cell.batch_shards * (2 if plan.microbatches == "max" else plan.microbatches)
-    shortest = 2 * max(64, plan.mlp_chunks, plan.loss_chunks)
+    shortest = 2 * max(n for n in (64, plan.mlp_chunks, plan.loss_chunks) if isinstance(n, int))
     while True:
         yield cell
         if cell.batch_size > unit:

@@ -153,7 +153,7 @@ class CostModel:
     def _workspace(self, plan: Plan, count: int, gradient_bytes: int) -> float:
         layers = self.layers(count)
         block = WORKSPACE_FACTOR * max(point.bytes for point in layers.each(KEEP_ALL))
-        block *= CHUNKED_WORKSPACE if plan.mlp_chunks > 1 else 1
+        block *= CHUNKED_WORKSPACE if plan.mlp_chunks != 1 else 1
         weights = max(tree_bytes(inputs[0]) for _, inputs in layers.parts.stacks)
         head = 2 * self.head(count, 1).bytes / plan.loss_chunks
         if self.cell.splits_weights:
@@ -163,15 +163,15 @@ class CostModel:
         return max(block + weights / self.cell.tensor_parallel, head, 1)
 
     def frame(self, plan: Plan) -> Frame:
-        """The frame of a plan whose microbatches are a number."""
+        """The frame of a plan of the planner's own."""
         count, fused = int(plan.microbatches), plan.updates_in_backward
         layers, rates = self.layers(count), self.rates
         params, optimizer, gradient = self._state(False, False)
         timed = sorted(self._factors)
         factor = float(np.interp(math.log(count), np.log(timed), [self._factors[n] for n in timed]))
         blocks_s = layers.total(KEEP_ALL).seconds
-        if plan.mlp_chunks > 1:
-            whole, chunked = (layers.total(RECOMPUTE_ALL, n).seconds for n in (1, plan.mlp_chunks))
+        if plan.mlp_chunks != 1:
+            whole, chunked = (layers.total(RECOMPUTE_ALL, n).seconds for n in (1, MLP_CHUNKS))
             blocks_s += max(chunked - whole, self._chunked * whole, 0)
         compute_s = factor * count * (blocks_s + self.head(count, plan.loss_chunks).seconds)
         # Each microbatch reads and writes the sum of gradients, and the update all of the state.

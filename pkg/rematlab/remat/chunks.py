@@ -10,6 +10,8 @@ from jax import lax
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Block, Chain, Context, Positionwise, Reversible, Tree
 
+AUTO_CHUNKS = 4
+
 
 def sequence_length(x: Tree) -> int:
     """The size of axis 1 of the first `[batch, positions, ...]` leaf, or 0 without one."""
@@ -60,10 +62,12 @@ def _rewrite(block: Block, wrap: Callable[[Block], Block]) -> Block:
     return block
 
 
-def with_chunks(block: Block, chunks: int, *, recompute: bool = True) -> Block:
-    """The same block, with each position-wise part run in chunks."""
+def with_chunks(block: Block, chunks: int | str, *, recompute: bool = True) -> Block:
+    """The same block, with each position-wise part in chunks; under `auto`, where it can be."""
     if chunks == 1:
         return block
+    optional = chunks == "auto"
+    count = AUTO_CHUNKS if optional else int(chunks)
 
     def wrap(part: Block) -> Block:
         # Without a checkpoint of its own, every chunk's insides would be held at once.
@@ -71,16 +75,19 @@ def with_chunks(block: Block, chunks: int, *, recompute: bool = True) -> Block:
 
         def chunked(params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
             length = sequence_length(x)
-            if any(leaf.shape[1:2] != (length,) for leaf in jax.tree.leaves(x)):
+            uneven = any(leaf.shape[1:2] != (length,) for leaf in jax.tree.leaves(x))
+            if optional and (uneven or length < count):
+                return part(params, x, shared, ctx)
+            if uneven:
                 raise Unsupported("mlp_chunks: every leaf of x must be [batch, positions, ...]")
             outs = map_chunks(
-                lambda x, ctx: inner(params, x, shared, ctx), x, ctx, chunks, "mlp_chunks"
+                lambda x, ctx: inner(params, x, shared, ctx), x, ctx, count, "mlp_chunks"
             )
             return jax.tree.map(_join, *outs)
 
         return chunked
 
     rewritten = _rewrite(block, wrap)
-    if rewritten == block:
+    if rewritten == block and not optional:
         raise Unsupported("mlp_chunks: this model's block has no Positionwise part to chunk")
     return rewritten

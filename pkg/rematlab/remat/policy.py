@@ -52,7 +52,9 @@ def _policy(choice: Choice, x: Tree) -> Policy:
     return combined
 
 
-def checkpointed(block: Block, choice: Choice, chunks: int, *, prevent_cse: bool = True) -> Block:
+def checkpointed(
+    block: Block, choice: Choice, chunks: int | str, *, prevent_cse: bool = True
+) -> Block:
     """The block, keeping only what the choice says for its backward pass.
 
     `prevent_cse` may be False only inside a loop that the compiler will not unroll.

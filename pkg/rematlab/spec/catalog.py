@@ -80,7 +80,8 @@ POLICIES: dict[str, dict[str, Any]] = {
     "streamed": {"streamed": True},
     "minimum_memory": {
         "schedule": "binomial",
-        "snapshots": 3,
+        "snapshots": 2,
+        "mlp_chunks": "auto",
         "microbatches": "max",
         "fused_update": True,
     },

@@ -29,8 +29,10 @@ def _canonical(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted({n.lower() if n.lower() in reserved else n for n in names}))
 
 
-def _microbatches(value: Any) -> int | str:
-    return "max" if str(value).strip().lower() == "max" else whole_number(1, 2**16)(value)
+def _count_or(word: str, most: int) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value: word if str(value).strip().lower() == word else whole_number(1, most)(value)
+    )
 
 
 Tensors = Annotated[tuple[Name, ...], ONE_OR_MANY, AfterValidator(_canonical)]
@@ -88,8 +90,8 @@ class Plan(_Chooses):
     )
     snapshots: Annotated[Annotated[int, between(1, MAX_LAYERS)] | None, NULLABLE] = None
     unroll: Annotated[bool | None, NULLABLE] = None
-    mlp_chunks: Chunks = 1
-    microbatches: Annotated[int | Literal["max"], BeforeValidator(_microbatches)] = 1
+    mlp_chunks: Annotated[int | Literal["auto"], _count_or("auto", 1024)] = 1
+    microbatches: Annotated[int | Literal["max"], _count_or("max", 2**16)] = 1
     loss_chunks: Chunks = 1
     fused_update: bool = False
     streamed: bool = False
