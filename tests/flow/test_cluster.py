@@ -36,7 +36,7 @@ def slurm():
 def requests(env):
     """Each job that Slurm has seen, by its fields."""
     lines = ask(env, "scontrol", "--oneliner", "show", "jobs").splitlines()
-    return [dict(re.findall(r"(\S+?)=(\S*)", line)) for line in lines]
+    return [dict(re.findall(r"(\S+?)=(\S*)", line)) for line in lines if "JobId" in line]
 
 
 def test_a_grid_through_slurm_gives_what_a_local_run_gives(slurm, tmp_path):
