@@ -11,7 +11,7 @@ devices: [1, 2]             # real GPUs or TPUs if there are any, otherwise virt
 devices_per_host: null      # null is what the target has, or all devices
 batch_size: null            # global; null is 8, or 64 for the model mlp
 per_device_batch_size: null # if set, it wins over batch_size
-seq_len: 128                # half the built-in default, so that this grid takes minutes on a laptop
+seq_len: 64                 # a quarter of the built-in default, so that this grid takes minutes
 dtype: float32              # of the computation: float32, bfloat16, float16
 param_dtype: float32        # of the parameters
 optimizer: sgd              # sgd, adamw, adafactor

@@ -65,7 +65,7 @@ def test_a_cell_runs_from_its_file_compiles_once_and_takes_the_predicted_memory(
     assert row["measured_peak_bytes"] == pytest.approx(row["peak_bytes"], rel=0.1)
     hit = "cache hit for 'jit__train_step'"
     assert hit not in (tmp_path / "out/cells/cell/compile.log").read_text()
-    assert hit in (tmp_path / "out/cells/cell/time-1.log").read_text()
+    assert "_train_step" not in (tmp_path / "out/cells/cell/time-1.log").read_text()
 
 
 def test_a_kill_before_a_clusters_last_try_is_left_for_the_scheduler(tmp_path):

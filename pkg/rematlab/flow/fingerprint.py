@@ -22,7 +22,10 @@ _SOURCES = {
         *(f"measure/{name}.py" for name in ("compiling", "environment", "flops", "program")),
         *(f"measure/{name}.py" for name in ("host", "launch", "residuals", "supervisor", "worker")),
         *(f"measure/{name}.py" for name in ("absent", "collectives", "compiler", "hlo")),
-        *(f"measure/{name}.py" for name in ("kernels", "roofline", "timeline")),
+        *(
+            f"measure/{name}.py"
+            for name in ("kernels", "prebuilt", "roofline", "stages", "timeline")
+        ),
     ),
     "plan": ("planner/*.py",),
     "train": ("loop/*.py",),

@@ -5,10 +5,11 @@ import gc
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from rematlab.measure.program import Program
+from rematlab.spec.cell import Cell
 from rematlab.train import ranks
 
 _PROCESS = Path("/proc/self")
@@ -26,19 +27,19 @@ def _release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def measured_peak_bytes(program: Program) -> int | None:
-    """The largest of any rank's `_own_peak_bytes`."""
-    return int(ranks.largest(_own_peak_bytes(program) or 0)) or None
+def measured_peak_bytes(cell: Cell, ready: list[Any]) -> int | None:
+    """The largest of any rank. `ready` holds the step, a state and a batch, and is emptied."""
+    return int(ranks.largest(_own_peak_bytes(cell, ready) or 0)) or None
 
 
-def _own_peak_bytes(program: Program) -> int | None:
+def _own_peak_bytes(cell: Cell, ready: list[Any]) -> int | None:
     """Peak bytes per device over a step, or None if this system does not tell.
 
     An accelerator's peak cannot be reset, so this must be the first thing that a process runs.
     """
-    step = program.traced.lower().compile()
-    state, batch = program.inputs()
-    devices = jax.local_devices()[: program.cell.devices]
+    step, state, batch = ready
+    ready.clear()
+    devices = jax.local_devices()[: cell.devices]
     if devices[0].platform != "cpu":
         jax.block_until_ready(step(state, batch))
         return max((d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in devices) or None

@@ -1,9 +1,11 @@
 """A cell's train step, with the shapes and the data to run it on."""
 
+import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
 
 from rematlab.measure.absent import devices_of
 from rematlab.models.attention import tracing_for
@@ -68,9 +70,17 @@ class Program:
     def inputs(self) -> tuple[TrainState, Tree]:
         """A state and a batch on the devices, ready for the compiled step. Always the same ones."""
         state = self.step.init().replace(tx=None)
+        return jax.block_until_ready((state, self._sampler()))
+
+    @functools.cached_property
+    def _sampler(self) -> Any:
         # Each device makes only its own part, so a global batch never has to fit anywhere.
-        sample = jax.jit(self._sample, static_argnums=0, out_shardings=self.step.batch_sharding)
-        return jax.block_until_ready((state, sample(self.cell.batch_size)))
+        sample = functools.partial(self._sample, self.cell.batch_size)
+        return jax.jit(sample, out_shardings=self.step.batch_sharding)
+
+    def makers(self) -> tuple[Any, Any]:
+        """The compiled programs that make a state from a seed, and the batch."""
+        return self.step.create.lower(np.uint32(0), None).compile(), self._sampler.lower().compile()
 
     def _sample(self, batch_size: int) -> Tree:
         assert self.workload.sample_batch is not None

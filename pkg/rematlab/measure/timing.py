@@ -3,15 +3,17 @@
 import math
 import os
 import time
+from typing import Any
 
 import jax
 import psutil
 
 from rematlab.measure import host
 from rematlab.measure.environment import environment_row
-from rematlab.measure.program import Program
 from rematlab.results.store import Row
+from rematlab.spec.cell import Cell
 from rematlab.train import ranks
+from rematlab.workload import Tree
 
 WARM_UP_S = 0.2
 MIN_STEPS = 3
@@ -27,10 +29,8 @@ def _busy_seconds() -> float:
     return sum(getattr(core, f, 0) for core in ours for f in fields) - time.process_time()
 
 
-def time_steps(program: Program) -> list[Row]:
+def time_steps(cell: Cell, step: Any, state: Tree, batch: Tree) -> list[Row]:
     """One row for each timed step. Warm-up steps are run and dropped."""
-    step = program.traced.lower().compile()
-    state, batch = program.inputs()
     loss = None
 
     def run(steps: int, seconds: float) -> list[float]:
@@ -56,7 +56,7 @@ def time_steps(program: Program) -> list[Row]:
     )
     if loss is None or not math.isfinite(loss):
         warnings.append("the loss was not finite after the timed steps")
-    here = environment_row(program.cell)
+    here = environment_row(cell)
     common = {
         "timed_at": timed_at,
         "load_1m": psutil.getloadavg()[0],

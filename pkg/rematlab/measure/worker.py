@@ -7,7 +7,6 @@ import gc
 import os
 import re
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -16,65 +15,28 @@ from typing import NoReturn
 
 import jax
 
-from rematlab.measure.compiling import analyse
+from rematlab.measure import prebuilt
 from rematlab.measure.environment import capacity_bytes, environment_row
-from rematlab.measure.gradients import check_gradients
 from rematlab.measure.launch import die_with_launcher
-from rematlab.measure.memory import measured_peak_bytes
-from rematlab.measure.program import Program
 from rematlab.measure.supervisor import BAD_MODEL, BUG, RANK_LOST
 from rematlab.measure.timing import time_steps
 from rematlab.models.user import user_traceback
-from rematlab.results import files, schema
-from rematlab.results.store import Row, read_rows, write_record
+from rematlab.results import files
+from rematlab.results.store import Row, write_record
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, Unsupported
-from rematlab.spec.units import format_bytes
 from rematlab.train import ranks
 
 Work = Callable[[str, Cell, Path, Path], list[Row]]
 
 
-def _use_cache(folder: Path | str) -> None:
-    # Ranks on CPUs deadlock when one loads a program that another compiles.
-    jax.config.update("jax_enable_compilation_cache", jax.process_count() == 1)
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-
-
-def _compile(cell: Cell, folder: Path, cache: Path) -> list[Row]:
-    # An empty cache makes compile_s a cold time; moving its entries spares the later stages.
-    with tempfile.TemporaryDirectory(dir=cache) as empty:
-        _use_cache(empty)
-        analysis = analyse(Program(cell))
-        for entry in Path(empty).iterdir():
-            entry.replace(cache / entry.name)
-    if ranks.is_first():
-        write_record(folder / files.RESIDUALS, analysis.residuals, schema.RESIDUALS)
-        write_record(folder / files.TIMELINE, analysis.timeline, schema.TIMELINE)
-        files.write_text(folder / files.JAXPR, f"{analysis.jaxpr}\n")
-    return [analysis.row]
-
-
-def _check(cell: Cell, compiled: Row) -> list[Row]:
-    capacity = capacity_bytes(cell)
-    if compiled["peak_bytes"] > capacity:
-        needed, has = format_bytes(compiled["peak_bytes"]), format_bytes(capacity)
-        return [{"status": "oom", "reason": f"needs {needed} per device; this device offers {has}"}]
-    row = {"measured_peak_bytes": measured_peak_bytes(Program(cell))}
-    return [row | check_gradients(cell, compiled["budget_bytes"], capacity)]
-
-
 def _measure(stage: str, cell: Cell, folder: Path, cache: Path) -> list[Row]:
-    cache.mkdir(parents=True, exist_ok=True)
-    if stage == "compile":
-        return _compile(cell, folder, cache)
-    _use_cache(cache)
-    if stage == "check":
-        return _check(cell, read_rows(folder / files.COMPILED)[0])
-    return time_steps(Program(cell))
+    if stage == "time" and (ready := prebuilt.load(prebuilt.path_of(cache, folder), cell.devices)):
+        return time_steps(cell, *ready)
+    # Importing the models takes about as long as timing a small one.
+    from rematlab.measure.stages import run_stage
+
+    return run_stage(stage, cell, folder, cache)
 
 
 def _record(work: Work, stage: str, cell: Cell, folder: Path, cache: Path) -> list[Row]:

@@ -41,6 +41,7 @@ class Step:
     Attributes:
         state_shapes: The state's shapes, each with its sharding.
         batch_sharding: Where a batch's leaves go.
+        create: The jitted part of `init`.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Step:
         self._placement = self._streamed(self._on_device) if plan.streamed else self._on_device
         self.state_shapes = jax.tree.map(_placed, shapes, self._placement)
         self.batch_sharding = NamedSharding(mesh, jax.P(BATCH))
+        self.create = jax.jit(self._create, out_shardings=self._on_device)
         self._jitted = jax.jit(
             self._train_step,
             in_shardings=(self._placement, self.batch_sharding),
@@ -89,7 +91,7 @@ class Step:
         """A state on the devices. `seed` draws the dropout, and the parameters unless given."""
         if params is not None:
             params = jax.device_put(self._checked(params), self._on_device.params)
-        state = jax.jit(self._create, out_shardings=self._on_device)(np.uint32(seed), params)
+        state = self.create(np.uint32(seed), params)
         return jax.device_put(state, self._placement).replace(tx=self._tx)
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, dict[str, jax.Array]]:
