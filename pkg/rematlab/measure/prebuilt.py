@@ -14,30 +14,54 @@ from rematlab.measure import host
 from rematlab.results import files
 
 
+def _name(cache: Path, stem: str, *parts: str) -> Path:
+    # Machine code is for one kind of processor, and a cluster may have several.
+    text = " ".join((host.processor(), jax.devices()[0].device_kind, *parts))
+    return cache / f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:16]}-cache"
+
+
 def path_of(cache: Path, folder: Path) -> Path:
-    """Machine code is for one kind of processor, and a cluster may have several."""
-    hardware = f"{host.processor()} {jax.devices()[0].device_kind}"
-    return cache / f"{folder.name}-{hashlib.sha256(hardware.encode()).hexdigest()[:8]}-cache"
+    """The file for a cell's folder."""
+    return _name(cache, folder.name)
+
+
+def _write(path: Path, value: Any) -> None:
+    with files.replacing(path) as scratch:
+        scratch.write_bytes(zlib.compress(pickle.dumps(value), 1))
+
+
+def _read(path: Path) -> Any:
+    try:
+        return pickle.loads(zlib.decompress(path.read_bytes()))
+    except (OSError, zlib.error):
+        return None
+
+
+def _shared_code(cache: Path, lowered: Any) -> bytes:
+    """Drawing weights is slow to compile, and the same under every plan."""
+    path = _name(
+        cache, "maker", lowered.as_text(), host.versions(), host.flags(), str(jax.device_count())
+    )
+    if (code := _read(path)) is None:
+        _write(path, code := serialize_executable.serialize(lowered.compile())[0])
+    return code
 
 
 def save(path: Path, init: Any, sample: Any, step: Any) -> None:
-    """Three executables: from a seed to a state, to a batch, and the step."""
+    """The lowered programs that make a state and a batch, and the compiled step."""
     try:
-        code = [serialize_executable.serialize(one)[0] for one in (init, sample, step)]
+        code = [_shared_code(path.parent, lowered) for lowered in (init, sample)]
+        code.append(serialize_executable.serialize(step)[0])
     except (ValueError, NotImplementedError, pickle.PicklingError, AttributeError, TypeError):
         return  # It calls back into Python, or holds large constants.
-    with files.replacing(path) as scratch:
-        counts = init.out_tree.num_leaves, sample.out_tree.num_leaves
-        scratch.write_bytes(zlib.compress(pickle.dumps((code, counts)), 1))
+    _write(path, (code, [one.out_tree.num_leaves for one in (init, sample)]))
 
 
 def load(path: Path, devices: int) -> tuple[Any, list[Any], list[Any]] | None:
     """The step, a state and a batch, as flat lists; None if the file is missing or damaged."""
-    try:
-        code, (state_leaves, batch_leaves) = pickle.loads(zlib.decompress(path.read_bytes()))
-    except (OSError, zlib.error):
+    if (saved := _read(path)) is None:
         return None
-    state, batch = [0] * state_leaves, [0] * batch_leaves
+    code, (state, batch) = saved[0], ([0] * leaves for leaves in saved[1])
     forms = [((0,), state), ((), batch), ((state, batch), (state, {"loss": 0, "weight": 0}))]
     init, sample, step = (
         serialize_executable.deserialize_and_load(

@@ -79,8 +79,8 @@ class Program:
         return jax.jit(sample, out_shardings=self.step.batch_sharding)
 
     def makers(self) -> tuple[Any, Any]:
-        """The compiled programs that make a state from a seed, and the batch."""
-        return self.step.create.lower(np.uint32(0), None).compile(), self._sampler.lower().compile()
+        """The lowered programs that make a state from a seed, and the batch."""
+        return self.step.create.lower(np.uint32(0), None), self._sampler.lower()
 
     def _sample(self, batch_size: int) -> Tree:
         assert self.workload.sample_batch is not None
