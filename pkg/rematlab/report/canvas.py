@@ -91,7 +91,7 @@ def byte_unit(largest: float) -> tuple[str, int]:
 
 def plain_log_ticks(axis: Axis, span: float) -> None:
     """Plain numbers on a log axis whose ends differ by the factor `span`."""
-    if span < 4:
+    if span < 8:
         axis.set_major_locator(ticker.MaxNLocator(5))
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))

@@ -179,6 +179,7 @@ def plot_overhead(summary: pd.DataFrame) -> Figure:
                 range(len(policies)),
                 [short(p) if ax.get_subplotspec().is_first_col() else "" for p in policies],  # type: ignore[union-attr]
             )
+            ax.xaxis.set_major_locator(ticker.MaxNLocator(5))
             ax.xaxis.set_major_formatter(ticker.PercentFormatter(1))
             ax.set(xlabel="bar: median; dot: one cell", ylabel="")
             ax.axvline(0, color="0.4", linewidth=0.8)
