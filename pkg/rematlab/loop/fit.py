@@ -106,6 +106,7 @@ class Run:
                 folder / files.TOKENIZERS, json.dumps([one.saved for one in tokenizers])
             )
             checkpoints.prune(folder, checkpoints.steps_of(folder))
+        norms(self.state)  # Compiled now, so that it is not counted as training.
         self._unread: list[tuple[int, Any]] = []
         self._clock = self._flushed = self._weight = 0.0
         self._logged = self.seconds
