@@ -74,6 +74,7 @@ def add_legend(figure: Figure, entries: dict[str, dict[str, Any]]) -> None:
     shown = list(entries)[:MAX_LEGEND]
     unjoined: dict[str, Any] = {"linestyle": ""}
     if shown:
+        figure.set_figheight(figure.get_figheight() + 0.06 * max(len(shown) - 6, 0))
         figure.legend(
             [Line2D([], [], **(unjoined | entries[name])) for name in shown],
             [short(name, 40) for name in shown],
