@@ -46,6 +46,11 @@ def test_the_gpu_compiler_offloads_and_counts_collectives(tmp_path):
     assert row[["host", "step_s"]].isna().all()
 
 
+def test_a_streamed_state_is_on_the_targets_host(tmp_path):
+    row = compiled(tmp_path, cell({"name": "mlp", "layers": 16}, "streamed", target="h100"))
+    assert row["host_bytes"] >= 4 * 16 * 3 * 256**2 > 2 * row["peak_bytes"]
+
+
 def test_the_tpu_compilers_refusal_is_an_oom_row_with_its_bytes(tmp_path):
     model = {"name": "mlp", "width": 1024, "layers": 16}
     row = compiled(tmp_path, cell(model, "none", target="tpu-v5e", batch_size=2**17))

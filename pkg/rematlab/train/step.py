@@ -134,8 +134,13 @@ class Step:
         if kinds and "pinned_host" not in kinds:
             raise Unsupported("streamed: this backend has no pinned host memory")
 
+        # A sharding over such devices would drop its memory kind.
+        mesh = self._mesh if kinds else self._mesh.abstract_mesh
+
         def hosted(part: Tree) -> Tree:
-            stacks = jax.tree.map(lambda s: s.with_memory_kind("pinned_host"), part["stacks"])
+            stacks = jax.tree.map(
+                lambda s: NamedSharding(mesh, s.spec, memory_kind="pinned_host"), part["stacks"]
+            )
             return part | {"stacks": stacks}
 
         return placement.replace(
