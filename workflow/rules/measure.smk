@@ -40,7 +40,7 @@ use rule plan as compile with:
 
 use rule plan as check with:
     input:
-        ancient(grid.in_cell("compile.parquet")),
+        ancient(grid.before(grid.check_record, "compile.parquet")),
     output:
         grid.in_cell(grid.check_record),
     log:
@@ -53,7 +53,7 @@ use rule plan as check with:
 
 use rule plan as time with:
     input:
-        ancient(grid.in_cell(grid.check_record)),
+        ancient(grid.before(grid.time_record, grid.check_record)),
     output:
         grid.in_cell(grid.time_record),
     log:

@@ -114,7 +114,16 @@ class Grid:
     def planned(self, wildcards: Any) -> list[str]:
         """The planner's record, for a cell that waits for one."""
         is_auto = self._cell(wildcards.cell).plan == AUTO
-        return [self.in_cell(files.PLANNED, wildcards.cell)] if is_auto else []
+        return self.before(files.COMPILED, files.PLANNED)(wildcards) if is_auto else []
+
+    def before(self, record: str, earlier: str) -> Callable[[Any], list[str]]:
+        """A job's input. A finished one has none, or it would run again when that is repaired."""
+
+        def inputs(wildcards: Any) -> list[str]:
+            own = self.in_cell(record.format(round=wildcards.get("round")), wildcards.cell)
+            return [] if Path(own).exists() else [self.in_cell(earlier, wildcards.cell)]
+
+        return inputs
 
     def _cluster_request(self, stage: str, name: str, attempt: int, _: int) -> dict[str, Any]:
         earlier = earlier_records(stage, self.output / files.CELLS / name, self.check_record)
