@@ -28,8 +28,9 @@ exclude: []                 # combinations to leave out, such as {models: vit_t,
 # These take one value each.
 measure: true               # false compiles only, and allocates nothing
 rounds: 3                   # fresh processes that time each cell
-timeout_s: 1800             # for each job
+timeout_s: 1800             # for each stage, or round, of a cell
 retry: false                # true runs the cells again that timed out or were killed
+cells_per_job: null         # null is 1, or more in a grid of over 2,000 jobs
 output: results
 convergence: null           # a training config, for `snakemake convergence`
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rematlab.results import schema
-from rematlab.results.collect import settings_row
+from rematlab.results.cell_row import settings_row
 from rematlab.results.stats import interval
 from rematlab.results.store import to_table
 from rematlab.spec.config import Source, load_config

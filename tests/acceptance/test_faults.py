@@ -16,7 +16,7 @@ MLP = "models: [{name: m, base: mlp, width: 8, layers: 2}]\n"
 
 
 def test_thirty_kills_lose_nothing(tmp_path):
-    grid = "policies: [none, full]\ndevices: [1, 2]\ndevices_per_host: 1\nrounds: 4\n"
+    grid = "policies: [none, full]\ndevices: [1, 2]\ndevices_per_host: 1\nrounds: 4\ncells_per_job: 2\n"
     (tmp_path / "grid.yaml").write_text(MLP + grid)
     killed = collections.Counter(run_with_kills(tmp_path, 30))
     print(f"\n{killed}")
@@ -70,3 +70,33 @@ def test_a_cancelled_job_is_submitted_again_and_small_jobs_share_one(slurm, tmp_
     assert (first["JobState"], second["JobState"]) == ("CANCELLED", "COMPLETED")
     assert "TresPerNode" not in second
     assert (first["MinMemoryNode"], second["MinMemoryNode"]) == ("8G", "16G")
+
+
+def test_slurms_jobs_outlive_a_killed_run_and_are_not_repeated(slurm, tmp_path):  # noqa: F811
+    grid = "policies: [none, full]\nrounds: 1\ncells_per_job: 2\ncluster_cores: 1\n"
+    (tmp_path / "grid.yaml").write_text(MLP + grid)
+    args = ["run", "grid.yaml", "-o", "out", "--profile", "slurm"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "rematlab", *args], cwd=tmp_path, env=slurm
+    ) as run:
+        while not ask(slurm, "squeue", "-h", "-t", "running", "-o", "%i").strip():
+            assert run.poll() is None
+            time.sleep(0.2)
+        run.kill()
+    seen = {}
+    with subprocess.Popen(
+        [sys.executable, "-m", "rematlab", *args], cwd=tmp_path, env=slurm
+    ) as run:
+        while run.poll() is None:
+            now = {p: p.stat().st_mtime_ns for p in tmp_path.glob("out/cells/*/[ct]*.parquet")}
+            assert seen.items() <= now.items()
+            seen = now
+            time.sleep(0.1)
+    assert run.returncode == 0
+    assert list(read_summary(tmp_path / "out")["status"]) == ["ok"] * 2
+    assert ["compile" in job["Comment"] for job in requests(slurm)[-4:]] == [
+        True,
+        True,
+        False,
+        False,
+    ]

@@ -15,9 +15,12 @@ def grid_of(**values):
     return Grid(load_config([Source("test", {"models": "mlp", "policies": "full"} | values)]))
 
 
+def records_of(grid):
+    return {(name, grid.records[step]) for name, steps in grid.missing.items() for step in steps}
+
+
 def new_stages(before, after):
-    fresh = set(after.records()) - set(before.records())
-    return sorted(path.rpartition("/")[2][:4] for path in fresh)
+    return sorted(name[:4] for _, name in records_of(after) - records_of(before))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +44,8 @@ def test_a_change_of_config_makes_only_the_affected_files_new(change, stages):
         ("measure/gradients.py", 1, False),
         ("measure/timing.py", 3, False),
         ("models/strips.py", 5, False),
+        ("measure/a_new_module.py", 5, False),
+        ("measure/inspection.py", 0, False),
     ],
 )
 def test_a_change_of_code_does_too(tmp_path, monkeypatch, path, stages, redraws):
@@ -53,13 +58,6 @@ def test_a_change_of_code_does_too(tmp_path, monkeypatch, path, stages, redraws)
         file.write("# changed\n")
     assert len(new_stages(before, grid_of())) == stages
     assert (grid_of().stamp("report") != stamp) == redraws
-
-
-def test_every_measuring_module_is_in_a_fingerprint():
-    patterns = [pattern for patterns in fingerprint._SOURCES.values() for pattern in patterns]
-    covered = {path.name for pattern in patterns for path in fingerprint.PACKAGE.glob(pattern)}
-    modules = {path.name for path in fingerprint.PACKAGE.glob("measure/[a-z]*.py")}
-    assert modules - covered == {"inspection.py"}  # No cell uses it.
 
 
 def test_a_new_library_version_measures_again(monkeypatch):

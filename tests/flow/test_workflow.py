@@ -96,7 +96,7 @@ def test_cells_come_and_go_without_rerunning_the_others(checkout):
 
 def test_a_wrong_row_fails_the_run_after_the_report_and_oom_is_not_run(checkout, tmp_path):
     (checkout / "config.yaml").write_text(
-        MLP + "policies: full\nrounds: 1\nmemory_limit: [100, 1GiB]"
+        MLP + "policies: full\nrounds: 1\nmemory_limit: [100, 1GiB]\ncells_per_job: 2"
     )
     # A copy of the package that forgets to sum gradients across devices.
     package = shutil.copytree(ROOT / "pkg/rematlab", tmp_path / "pkg/rematlab")

@@ -1,12 +1,14 @@
 import os
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rematlab import read_summary
 from rematlab.measure import supervisor
 from rematlab.measure.launch import claimed_gpus, launch
-from rematlab.results.store import read_rows
+from rematlab.results.store import read_rows, write_record
 from tests.helpers import cell, python
 
 
@@ -46,9 +48,7 @@ def test_a_bug_fails_the_job(tmp_path):
 
 def test_a_flag_that_xla_refuses_gives_a_row(tmp_path):
     (tmp_path / "cell.json").write_text(cell("mlp", xla_flags="--xla_no_such_flag=1").to_json())
-    supervisor.supervise(
-        "compile", tmp_path / "compile.parquet", supervisor.Job(tmp_path / "cache", 120)
-    )
+    supervisor.supervise(tmp_path / "compile.parquet", supervisor.Job(tmp_path / "cache", 120))
     (row,) = read_rows(tmp_path / "compile.parquet")
     assert row["status"] == "unsupported"
     assert "xla_no_such_flag" in row["reason"]
@@ -72,6 +72,32 @@ def test_a_kill_before_a_clusters_last_try_is_left_for_the_scheduler(tmp_path):
     with pytest.raises(supervisor.WorkerFailed):
         fate(tmp_path, "os.kill(os.getpid(), 9)", last_try=False)
     assert not (tmp_path / "interrupted").exists()
+
+
+def test_of_two_jobs_for_one_record_only_one_works(tmp_path, monkeypatch):
+    (tmp_path / "cell.json").write_text(cell("mlp").to_json())
+    runs = []
+
+    def slow_worker(*_):
+        runs.append(time.sleep(0.3))
+        return {"status": "timeout", "reason": "late"}
+
+    monkeypatch.setattr(supervisor, "_run_worker", slow_worker)
+    job = supervisor.Job(tmp_path, 1, on_cluster=True)
+    with ThreadPoolExecutor(2) as pool:
+        lines = pool.map(supervisor.supervise, [tmp_path / "compile.parquet"] * 2, [job] * 2)
+    assert (len(runs), sorted(map(bool, lines))) == (1, [False, True])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cell.json", "compile.parquet"]
+
+
+def test_a_failing_cell_fails_its_job_after_the_others_had_their_turn(tmp_path):
+    for name, text in (("a", "devices: many"), ("b", cell("mlp").to_json())):
+        write_record(tmp_path / name / "compile.parquet", [{"status": "oom", "reason": "large"}])
+        (tmp_path / name / "cell.json").write_text(text)
+    args = ["--cache=.", "--timeout=1", "check.parquet", "a", "b"]
+    done = python("-m", "rematlab.measure.job", *args, cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "a/cell.json" in done.stderr
+    assert read_rows(tmp_path / "b/check.parquet") == [{"status": "oom", "reason": "large"}]
 
 
 def test_jobs_get_disjoint_gpus_of_the_inherited_ones(monkeypatch):

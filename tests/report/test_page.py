@@ -6,7 +6,7 @@ from playwright.sync_api import sync_playwright
 
 import rematlab
 from rematlab.report.page import write_report
-from rematlab.results.collect import settings_row
+from rematlab.results.cell_row import settings_row
 from tests.helpers import cell, frame, made_up_grid, made_up_row
 
 HOSTILE = '<img src=x onerror="document.title=1">$\\frac{$'

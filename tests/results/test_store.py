@@ -5,7 +5,8 @@ import pytest
 
 from rematlab import InputError, read_summary
 from rematlab.results import schema
-from rematlab.results.collect import CellFiles, collect
+from rematlab.results.cell_row import CellFiles
+from rematlab.results.collect import collect, tables_of
 from rematlab.results.files import replacing
 from rematlab.results.store import read_table, to_table, write_rows
 from tests.helpers import ROOT, cell
@@ -100,3 +101,18 @@ def test_rounds_on_other_hardware_are_not_averaged_in(tmp_path):
     row = collected(tmp_path, rounds)
     assert (row["step_s"], row["rounds"], row["cpu"]) == (1, 2, "new")
     assert "other hardware" in row["warnings"]
+
+
+def test_a_large_run_gives_the_same_tables_in_parts_and_processes(tmp_path, monkeypatch):
+    cells = []
+    for n in range(1, 4):
+        collected(tmp_path / str(n), [[n], [n, 2 * n]][:n])
+        cells.append(
+            CellFiles(tmp_path / f"{n}/cells/c", "check.parquet", ["0.parquet", "1.parquet"])
+        )
+    whole = tables_of(cells)
+    assert whole["steps"]["step_s"].to_pylist() == [1, 2, 2, 4, 3, 3, 6]
+    assert whole["steps"]["round"].to_pylist() == [1, 1, 2, 2, 1, 2, 2]
+    monkeypatch.setattr("rematlab.results.collect.CELLS_PER_PART", 2)
+    monkeypatch.setattr("rematlab.results.parallel.MIN_CELLS", 1)
+    assert tables_of(cells) == whole

@@ -12,7 +12,7 @@ rule train:
         "../envs/shell.yaml"
     threads: grid.options.cluster_cores if grid.tries else CORES or 1
     resources:
-        **grid.training_resources(),
+        **jobs.training_resources(),
     params:
         python=PYTHON,
         config=lambda wildcards: grid.options.convergence,
@@ -26,7 +26,7 @@ rule train:
 
 rule convergence:
     input:
-        grid.records(),
+        jobs.markers(),
         grid.stamp("tables"),
         page=rules.render.output.page,
         done=[grid.path("convergence", run, "done") for run in grid.runs],

@@ -1,64 +1,70 @@
-# A cell's files are named by what they depend on, so their dates do not matter: hence ancient().
 # Priorities put all compiling first, then the checks, then round 1 of every cell, then round 2.
 
 
 rule plan:
     output:
-        grid.in_cell("plan.parquet"),
+        touch(jobs.marker("plan")),
     log:
-        grid.in_cell("plan.log"),
+        jobs.marker("plan.log"),
     priority: 1003
     conda:
         "../envs/shell.yaml"
-    threads: grid.threads("plan", CORES)
+    threads: jobs.threads("plan", CORES)
     resources:
-        **grid.resources("plan"),
+        **jobs.resources("plan"),
     params:
         python=PYTHON,
-        cache=lambda wildcards: grid.cache,
-        timeout_s=grid.options.timeout_s,
-        place="cluster" if grid.tries else "here",
+        arguments=jobs.arguments("plan"),
     shell:
-        "{params.python:q} -Pm rematlab.measure.supervisor {output:q} {params.cache:q} "
-        "{params.timeout_s} {params.place} {resources.last_try} {input:q}"
+        "{params.python:q} -Pm rematlab.measure.job --last-try={resources.last_try} "
+        "{params.arguments:q} 2>&1 | tee -- {log:q} >&2"
 
 
 use rule plan as compile with:
     input:
-        ancient(grid.planned),
+        jobs.after("compile"),
     output:
-        grid.in_cell("compile.parquet"),
+        touch(jobs.marker("compile")),
     log:
-        grid.in_cell("compile.log"),
+        jobs.marker("compile.log"),
     priority: 1002
     group:
-        grid.group
-    threads: grid.threads("compile", CORES)
+        jobs.group
+    threads: jobs.threads("compile", CORES)
     resources:
-        **grid.resources("compile"),
+        **jobs.resources("compile"),
+    params:
+        python=PYTHON,
+        arguments=jobs.arguments("compile"),
 
 
 use rule plan as check with:
     input:
-        ancient(grid.before(grid.check_record, "compile.parquet")),
+        jobs.after("check"),
     output:
-        grid.in_cell(grid.check_record),
+        touch(jobs.marker("check")),
     log:
-        grid.in_cell(grid.check_record.replace(".parquet", ".log")),
+        jobs.marker("check.log"),
     priority: 1001
-    threads: grid.threads("check", CORES)
+    threads: jobs.threads("check", CORES)
     resources:
-        **grid.resources("check"),
+        **jobs.resources("check"),
+    params:
+        python=PYTHON,
+        arguments=jobs.arguments("check"),
 
 
 use rule plan as time with:
     input:
-        ancient(grid.before(grid.time_record, grid.check_record)),
+        jobs.after("time"),
     output:
-        grid.in_cell(grid.time_record),
+        touch(jobs.marker("time-{round}")),
     log:
-        grid.in_cell(grid.time_record.replace(".parquet", ".log")),
+        jobs.marker("time-{round}.log"),
     priority: lambda wildcards: 1000 - int(wildcards.round)
-    threads: grid.threads("time", CORES)
+    threads: jobs.threads("time", CORES)
     resources:
-        **grid.resources("time"),
+        **jobs.resources("time"),
+    params:
+        python=PYTHON,
+        arguments=jobs.arguments("time"),

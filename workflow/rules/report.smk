@@ -23,7 +23,7 @@ rule stamp:
 # update() keeps Snakemake from deleting the last run's tables before they are archived.
 rule tables:
     input:
-        grid.records(),
+        jobs.markers(),
         grid.stamp("tables"),
     output:
         summary=update(grid.path("summary.parquet")),

@@ -6,7 +6,7 @@ from typing import Any
 from rematlab.cli.flags import assumed
 from rematlab.cli.terminal import print_table
 from rematlab.cli.with_jax import jax_for
-from rematlab.results.collect import settings_row
+from rematlab.results.cell_row import settings_row
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
 from rematlab.spec.plan import AUTO

@@ -4,11 +4,10 @@ Usage: python -m rematlab.flow.convergence OUTPUT DONE [DONE ...]
 """
 
 import json
-import re
 import sys
 from pathlib import Path
 
-from rematlab.flow.fingerprint import digest, fingerprint
+from rematlab.flow.fingerprint import as_word, digest, fingerprint
 from rematlab.results import files, schema
 from rematlab.results.store import read_rows, write_rows
 from rematlab.spec.config import Config, Source
@@ -31,10 +30,7 @@ def runs_of(config: Config) -> dict[str, str]:
     )
     plans = dict.fromkeys(cell.plan for cell in config.cells)
     texts = {plan.name: "auto" if plan == AUTO else json.dumps(plan.to_dict()) for plan in plans}
-    return {
-        f"{re.sub('[^A-Za-z0-9_]+', '_', name)[:30]}-{digest(text, *common)}": text
-        for name, text in texts.items()
-    }
+    return {f"{as_word(name)}-{digest(text, *common)}": text for name, text in texts.items()}
 
 
 def main(output: Path, *markers: Path) -> None:

@@ -1,6 +1,7 @@
 """Hashes of the code and libraries that a result depends on, since Snakemake sees neither."""
 
 import hashlib
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -12,26 +13,15 @@ PACKAGE = Path(__file__).parents[1]
 _SOURCES = {
     "compile": (
         "workload.py",
-        "spec/plan.py",
-        "models/*.py",
-        "remat/*.py",
-        "train/*.py",
-        "spec/cell.py",
-        "spec/model.py",
-        "spec/target.py",
-        *(f"measure/{name}.py" for name in ("compiling", "environment", "flops", "program")),
-        *(f"measure/{name}.py" for name in ("host", "launch", "residuals", "supervisor", "worker")),
-        *(f"measure/{name}.py" for name in ("absent", "collectives", "compiler", "hlo")),
-        *(
-            f"measure/{name}.py"
-            for name in ("kernels", "prebuilt", "roofline", "stages", "timeline")
-        ),
+        *(f"spec/{name}.py" for name in ("cell", "model", "plan", "target")),
+        *(f"{package}/*.py" for package in ("measure", "models", "remat", "train")),
     ),
     "plan": ("planner/*.py",),
     "train": ("loop/*.py",),
     "check": ("measure/gradients.py", "measure/memory.py"),
     "time": ("measure/timing.py",),
     "collect": (
+        "results/cell_row.py",
         "results/collect.py",
         "results/hardware.py",
         "results/schema.py",
@@ -39,6 +29,8 @@ _SOURCES = {
     ),
     "report": ("report/*.*", "results/answer.py", "results/stats.py", "spec/units.py"),
 }
+# Compiling does not use these.
+_NOT_COMPILE = (*_SOURCES["check"], *_SOURCES["time"], "measure/inspection.py")
 
 
 def digest(*parts: str | bytes) -> str:
@@ -49,11 +41,17 @@ def digest(*parts: str | bytes) -> str:
     return hasher.hexdigest()[:12]
 
 
+def as_word(name: str) -> str:
+    """A user's name as a part of a folder's."""
+    return re.sub(r"[^A-Za-z0-9_]+", "_", name)[:30]
+
+
 def fingerprint(stage: str) -> str:
     """Changes when a stage must run again. Later stages of a cell also follow `compile`."""
     paths = sorted(path for pattern in _SOURCES[stage] for path in PACKAGE.glob(pattern))
     libraries = []
     if stage == "compile":
+        paths = [path for path in paths if not any(map(path.match, _NOT_COMPILE))]
         libraries = [host.versions(), host.flags()]
     if stage == "report":
         libraries = [metadata.version(name) for name in ("matplotlib", "seaborn")]

@@ -15,10 +15,15 @@ from rematlab.spec.model import ModelSpec
 # The units of the resource `host_share` that one host has.
 WHOLE_HOST = 1000
 PROCESS_BYTES = 2**30
+START_MINUTES = 5
 COMPILE_MINUTES = 15
 # Slow enough for any device of its kind, since this only bounds a job's time.
 SLOW_FLOPS = {"cpu": 1e10, "gpu": 5e12, "tpu": 5e12}
 GROUPED_AT_ONCE = 4
+CLUSTER_RESOURCES = (
+    *("host_share", "mem_mb", "runtime", "nodes", "tasks", "mpi", "gres", "tasks_per_gpu"),
+    *("slurm_extra", "hosts", "last_try"),
+)
 
 
 def _plain_step_bytes(cell: Cell) -> float:
@@ -69,7 +74,7 @@ class Cluster:
         return bool(cell.target) or not (self._options.cluster_gpus or cell.hosts > 1)
 
     def _record(self, path: Path) -> Row:
-        if path not in self._known and path.exists():
+        if path not in self._known and path.name in files.names_in(path.parent):
             try:
                 self._known[path] = read_rows(path)[0]
             except InputError:
@@ -86,19 +91,21 @@ class Cluster:
         gpus = cell.per_host if here and self._options.cluster_gpus else 0
         nodes = cell.hosts if here else 1
         size_bytes, minutes = 4 * PROCESS_BYTES, COMPILE_MINUTES * (4 if stage == "plan" else 1)
-        if "compile_s" in row and here:
+        if skipped:
+            size_bytes, minutes = PROCESS_BYTES, START_MINUTES
+        elif "compile_s" in row and here:
             step_s = row.get("executed_flops", 0) / cell.devices / SLOW_FLOPS[row["platform"]]
-            minutes = math.ceil(5 + (6 * row["compile_s"] + 12 * step_s) / 60)
+            minutes = math.ceil(START_MINUTES + (6 * row["compile_s"] + 12 * step_s) / 60)
             on_host = row["peak_bytes"] * 4 if row["platform"] == "cpu" else row["host_bytes"]
             # A check holds both gradients on the host, whole.
             size_bytes += cell.per_host * on_host + 16 * row["params"] * (stage == "check")
         # The last try outlasts `timeout_s`, so that a slow cell ends as a row and not as a failure.
-        longest = math.ceil(self._options.timeout_s / 60) + 5
+        longest = math.ceil(self._options.timeout_s / 60) + START_MINUTES
         growth, spans = 2 ** (attempt - 1), nodes > 1
         alone = here and self._options.exclusive and stage in ("time", "plan")
         return {
             "host_share": WHOLE_HOST // GROUPED_AT_ONCE,
-            "mem_mb": math.ceil((PROCESS_BYTES if skipped else size_bytes) * growth / 2**20),
+            "mem_mb": math.ceil(size_bytes * growth / 2**20),
             "runtime": longest if is_last and not skipped else min(minutes * growth, longest),
             "nodes": nodes if spans else None,
             "tasks": nodes if spans else None,
@@ -112,8 +119,16 @@ class Cluster:
             "last_try": int(is_last),
         }
 
-
-def earlier_records(stage: str, folder: Path, check_record: str) -> list[Path]:
-    """The records that a stage waits for."""
-    names = {"plan": [], "compile": [files.PLANNED], "check": [files.COMPILED]}
-    return [folder / name for name in names.get(stage, [files.COMPILED, check_record])]
+    def joint_request(
+        self, stage: str, cells: list[tuple[Cell, list[Path]]], attempt: int, is_last: bool
+    ) -> dict[str, Any]:
+        """The same for cells of like devices, which take turns in one job."""
+        each = [self.request(stage, cell, earlier, attempt, is_last) for cell, earlier in cells]
+        # Those that an earlier stage ruled out ask for no devices.
+        widest = max(
+            each, key=lambda one: (one["gres"], one["nodes"] or 1, one["slurm_extra"], one["cores"])
+        )
+        return widest | {
+            "mem_mb": max(one["mem_mb"] for one in each),
+            "runtime": sum(one["runtime"] for one in each),
+        }

@@ -43,6 +43,8 @@ def prepare(grid: Grid) -> None:
         if {files.RESIDUALS, files.TIMELINE} & {path.name for path in cut}:
             cut += [path for path in folder.glob(files.COMPILED) if path not in cut]
         damaged += cut
+        forced = (folder / r for r in grid.records.values() if files.stage_of(r) in grid.forced)
+        damaged += [path for path in forced if path.exists() and path not in cut]
         path = folder / files.CELL_FILE
         if not path.exists() or path.read_bytes() != text.encode():
             # This file is checked at every start, so it need not wait for the disk.
@@ -50,4 +52,7 @@ def prepare(grid: Grid) -> None:
             path.write_text(text, encoding="utf-8")
     for path in damaged:
         _archive(path, output)
+    if grid.missing:
+        # The tables are out of date from here on, even if this run never gets to them.
+        Path(grid.stamp("tables")).unlink(missing_ok=True)
     files.write_text(Path(grid.manifest), grid.manifest_text)

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rematlab.flow.grid import Grid
+from rematlab.flow.jobs import Jobs
 from rematlab.flow.repair import prepare
 from rematlab.measure import host
 from rematlab.results import files
@@ -59,10 +60,20 @@ def _for_job(sources: list[Source]) -> Grid:
     return Grid(Config((), Options.parse(manifest["options"])), manifest["tries"], manifest)
 
 
-def _open(workflow: Any, own_config: dict[str, Any]) -> Grid:
+def _forced(workflow: Any, command: dict[str, Any]) -> tuple[str, ...]:
+    """The first stage that --forceall or --forcerun names, and those after it."""
+    for index, stage in enumerate(files.STAGES):
+        rule = workflow.modifier.modify_rulename(stage)
+        if command.get("forceall") or rule in (command.get("forcerun") or ()):
+            return files.STAGES[index:]
+    return ()
+
+
+def _open(workflow: Any, own_config: dict[str, Any]) -> tuple[Grid, Jobs]:
     sources = _sources(workflow, own_config)
     if not workflow.is_main_process:
-        return _for_job(sources)
+        grid = _for_job(sources)
+        return grid, Jobs(grid)
     command = _command_line()
     only_figures = command.get("targets") == ["figures"]
     config = Config((), load_options(sources, ["output"])) if only_figures else load_config(sources)
@@ -75,15 +86,17 @@ def _open(workflow: Any, own_config: dict[str, Any]) -> Grid:
         raise InputError("convergence: has no value. Name a training config")
     on_cluster = command.get("executor") not in (None, "local", "dryrun", "touch")
     grid = Grid(config, 1 + command.get("retries", 0) if on_cluster else None)
+    grid.forced, jobs = _forced(workflow, command), Jobs(grid)
     if not command.get("verbose"):
         logging.getLogger("snakemake.logging").addFilter(_is_news)
     if not (only_figures or any(map(command.get, _READ_ONLY))):
         claim(grid.output)
         prepare(grid)
+        jobs.start()
         needs_gpus = config.options.cluster_gpus if on_cluster else host.has_nvidia_gpu()
         if needs_gpus and "jax-cuda" not in host.versions():
             print("Warning: this JAX cannot use a GPU. Install jax[cuda13].", file=sys.stderr)
-    return grid
+    return grid, jobs
 
 
 def _command_line() -> dict[str, Any]:
@@ -92,7 +105,7 @@ def _command_line() -> dict[str, Any]:
     return vars(cli.parse_args(sys.argv[1:])[1]) if cli else {}
 
 
-def open_grid(workflow: Any, config: dict[str, Any]) -> Grid:
+def open_grid(workflow: Any, config: dict[str, Any]) -> tuple[Grid, Jobs]:
     """The grid that Snakemake was asked for. Bad input ends the process with one message."""
     try:
         return _open(workflow, config)

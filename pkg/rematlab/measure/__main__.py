@@ -6,7 +6,8 @@ from pathlib import Path
 
 from rematlab.measure.supervisor import Job, supervise
 from rematlab.results import files
-from rematlab.results.collect import CellFiles, collect
+from rematlab.results.cell_row import CellFiles
+from rematlab.results.collect import collect
 from rematlab.results.store import read_rows
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Options
@@ -23,14 +24,9 @@ def measure_cell(cell: Cell, options: Options) -> None:
     files.write_text(folder / files.CELL_FILE, cell.to_json())
     check = "check.parquet" if options.measure and not cell.target else None
     rounds = [f"time-{n + 1}.parquet" for n in range(options.rounds)] if check else []
-    stages = [("compile", files.COMPILED), ("check", check), *(("time", name) for name in rounds)]
-    stages = [("plan", files.PLANNED)] * (cell.plan == AUTO) + stages
-    done: list[Path] = []
-    for stage, name in stages:
-        if name:
-            cache = output / files.STATE / "cache"
-            print(supervise(stage, folder / name, Job(cache, options.timeout_s), done))
-            done += [folder / name] * (stage != "time")
+    job = Job(output / files.STATE / "cache", options.timeout_s, check)
+    for name in filter(None, [files.PLANNED * (cell.plan == AUTO), files.COMPILED, check, *rounds]):
+        print(supervise(folder / name, job))
     collect([CellFiles(folder, check, rounds)], output)
 
 

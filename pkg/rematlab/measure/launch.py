@@ -9,7 +9,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +31,18 @@ def host_lock(alone: bool) -> Iterator[None]:
     with _lock_file("") as file:
         fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield
+
+
+@contextmanager
+def record_lock(record: Path) -> Iterator[None]:
+    """Has two jobs for one record take turns, on any hosts whose file system can lock."""
+    path = record.with_name(f".{record.stem}.lock")
+    with path.open("a") as file:
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+        # The record is there now, so whoever comes next has nothing to do.
+        path.unlink(missing_ok=True)
 
 
 def _try_lock(stack: ExitStack, gpu: str) -> bool:

@@ -25,6 +25,12 @@ def path_of(cache: Path, folder: Path) -> Path:
     return _name(cache, folder.name)
 
 
+def discard(cache: Path, folder: Path) -> None:
+    """Remove a cell's files, for any hardware."""
+    for path in cache.glob(f"{folder.name}-*-cache"):
+        path.unlink(missing_ok=True)
+
+
 def _write(path: Path, value: Any) -> None:
     with files.replacing(path) as scratch:
         scratch.write_bytes(zlib.compress(pickle.dumps(value), 1))

@@ -1,5 +1,6 @@
 """The stages of a cell that trace its model."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rematlab.measure.environment import capacity_bytes
 from rematlab.measure.gradients import check_gradients
 from rematlab.measure.memory import measured_peak_bytes
 from rematlab.measure.program import Program
+from rematlab.measure.supervisor import COMPILE_ONLY
 from rematlab.measure.timing import time_steps
 from rematlab.results import files, schema
 from rematlab.results.store import Row, read_rows, write_record
@@ -31,6 +33,8 @@ def _use_cache(folder: Path | str) -> None:
 
 
 def _compile(cell: Cell, folder: Path, cache: Path) -> list[Row]:
+    # An `auto` cell that is tried again may have another plan by now.
+    prebuilt.discard(cache, folder)
     # An empty cache makes compile_s a cold time; moving its entries spares the later stages.
     with tempfile.TemporaryDirectory(dir=cache) as empty:
         _use_cache(empty)
@@ -38,8 +42,8 @@ def _compile(cell: Cell, folder: Path, cache: Path) -> list[Row]:
         compiled = compile_traced(program.traced)
         analysis = analyse(program, compiled)
         # A streamed state is moved after it is made, and each rank has programs of its own.
-        runs = analysis.row["status"] in schema.FITS and not cell.target
-        if runs and cell.hosts == 1 and not cell.plan.streamed:
+        runs = analysis.row["status"] in schema.FITS and COMPILE_ONLY not in os.environ
+        if runs and not cell.target and cell.hosts == 1 and not cell.plan.streamed:
             # Only now: a program that was loaded from JAX's cache cannot be saved again.
             prebuilt.save(prebuilt.path_of(cache, folder), *program.makers(), compiled.executable)
         for entry in Path(empty).iterdir():
@@ -64,6 +68,8 @@ def _check(cell: Cell, folder: Path, cache: Path) -> list[Row]:
     capacity = capacity_bytes(cell)
     if compiled["peak_bytes"] > capacity:
         needed, has = format_bytes(compiled["peak_bytes"]), format_bytes(capacity)
+        # The job may have landed on a smaller device, or been given too little of its node.
+        files.write_text(folder / files.INTERRUPTED, "memory")
         return [{"status": "oom", "reason": f"needs {needed} per device; this device offers {has}"}]
     row = {"measured_peak_bytes": measured_peak_bytes(cell, _ready(cell, folder, cache))}
     return [row | check_gradients(cell, compiled["budget_bytes"], capacity)]

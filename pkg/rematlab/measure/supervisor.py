@@ -1,7 +1,4 @@
-"""Runs one stage of one cell in a fresh process, and turns that process's death into a row.
-
-Usage: python -m rematlab.measure.supervisor RECORD CACHE TIMEOUT_S PLACE LAST_TRY [INPUT ...]
-"""
+"""Runs one stage of one cell in a fresh process, and turns that process's death into a row."""
 
 import functools
 import os
@@ -10,17 +7,18 @@ import signal
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from rematlab.measure import host
-from rematlab.measure.launch import claimed_gpus, host_lock, launch
+from rematlab.measure.launch import claimed_gpus, host_lock, launch, record_lock
 from rematlab.results import files, schema
 from rematlab.results.store import Row, read_rows, write_record
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
+from rematlab.spec.plan import AUTO
 from rematlab.spec.units import format_bytes, format_seconds
 
 # XLA:CPU maps its temporaries anew for every step, and the page faults can cost more than
@@ -37,13 +35,21 @@ RETURNING_ALLOCATOR = "glibc.malloc.mmap_threshold=65536"
 BAD_MODEL, BUG = "(The model or its config is at fault.)", "(The worker failed.)"
 # Its exit code when another rank is gone.
 RANK_LOST = 3
+# Set for a worker whose program no later stage will run.
+COMPILE_ONLY = "REMATLAB_COMPILE_ONLY"
 
 
 class Job(NamedTuple):
-    """How a stage is run. Before the last try, a death is left for the scheduler to retry."""
+    """How a stage is run.
+
+    Attributes:
+        check: The name of the check's record. Without one, the cell is only compiled.
+        last_try: Before it, a death is left for the scheduler to retry.
+    """
 
     cache: Path
     timeout_s: float
+    check: str | None = None
     on_cluster: bool = False
     last_try: bool = True
 
@@ -99,7 +105,7 @@ def _failure(run: Callable[[IO[str]], int], record: Path, job: Job) -> Row | Non
             files.write_text(interrupted, str(job.timeout_s))
             reason = f"no result in {job.timeout_s:g} s; raise timeout_s, or set `retry: true`"
             return {"status": "timeout", "reason": reason}
-        if record.exists():
+        if record.name in files.names_in(record.parent):
             return None
         if not _died(code, text := log.read_text(errors="replace")):
             break
@@ -128,59 +134,45 @@ def _news(stage: str, rows: list[Row]) -> str:
     return format_seconds(statistics.median(row["step_s"] for row in rows))
 
 
-def _upstream(folder: Path, records: Sequence[Path]) -> Row:
-    paths = dict.fromkeys([*folder.glob(files.COMPILED), *records])
-    return {key: value for path in paths for key, value in read_rows(path)[0].items()}
+def _upstream(stage: str, cell: Cell, folder: Path, check: str | None) -> Row:
+    names = [
+        n for n in files.earlier_records(stage, check) if n != files.PLANNED or cell.plan == AUTO
+    ]
+    return {key: value for name in names for key, value in read_rows(folder / name)[0].items()}
 
 
-def supervise(stage: str, record: Path, job: Job, upstream_records: Sequence[Path] = ()) -> str:
-    """Write a stage's record, unless it is there. Returns a line for the user, or nothing."""
-    folder = record.parent
-    cell, upstream = Cell.read(folder / files.CELL_FILE), _upstream(folder, upstream_records)
-    if upstream.get("status", "ok") not in schema.FITS:
-        passed = upstream if stage == "compile" else {k: upstream[k] for k in ("status", "reason")}
-        write_record(record, [passed])
-        return ""
+def _run_worker(stage: str, cell: Cell, record: Path, job: Job, upstream: Row) -> Row | None:
     worker = "rematlab.planner.worker" if stage == "plan" else "rematlab.measure.worker"
-    command = [sys.executable, "-Pm", worker, *map(str, (stage, folder, record, job.cache))]
+    command = [sys.executable, "-Pm", worker, *map(str, (stage, record.parent, record, job.cache))]
     variables = _environment(stage, cell, upstream)
     if job.on_cluster and stage in ("plan", "compile"):
         variables[host.WHOLE_NODE] = "1"
+    if not job.check:
+        variables[COMPILE_ONLY] = "1"
     with ExitStack() as locks:
         # A scheduler has already given this job devices of its own.
         if not job.on_cluster:
             locks.enter_context(host_lock(stage == "time" or (stage == "plan" and not cell.target)))
             if not cell.target and (gpus := locks.enter_context(claimed_gpus(cell.devices))):
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        start = functools.partial(
-            launch,
-            command,
-            variables,
-            cell,
-            folder,
-            timeout_s=job.timeout_s,
-            with_srun=job.on_cluster,
-        )
-        # A job that outlived a killed run may have finished this while we waited.
-        if not record.exists() and (failure := _failure(lambda log: start(log=log), record, job)):
+        how: dict[str, Any] = {"timeout_s": job.timeout_s, "with_srun": job.on_cluster}
+        start = functools.partial(launch, command, variables, cell, record.parent, **how)
+        return _failure(lambda log: start(log=log), record, job)
+
+
+def supervise(record: Path, job: Job) -> str:
+    """Write a stage's record, unless it is there. Returns a line for the user, or nothing."""
+    stage, folder = files.stage_of(record.name), record.parent
+    with record_lock(record):
+        # A job that outlived a killed run may have made it, or an earlier try of this job.
+        if record.name in files.names_in(folder):
+            return ""
+        cell = Cell.read(folder / files.CELL_FILE)
+        upstream = _upstream(stage, cell, folder, job.check)
+        if upstream.get("status", "ok") not in schema.FITS:
+            verdict = {key: upstream[key] for key in ("status", "reason")}
+            write_record(record, [upstream if stage == "compile" else verdict])
+            return ""
+        if failure := _run_worker(stage, cell, record, job, upstream):
             write_record(record, [failure])
     return f"{stage:8}{cell.label}: {_news(stage, read_rows(record))}"
-
-
-def main(record: str, cache: str, timeout_s: str, place: str, last_try: str, *inputs: str) -> None:
-    """The command that the workflow's rules call."""
-    job = Job(Path(cache), float(timeout_s), place == "cluster", last_try == "1")
-    try:
-        line = supervise(
-            Path(record).stem.partition("-")[0], Path(record), job, list(map(Path, inputs))
-        )
-    except (WorkerFailed, InputError, OSError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
-    if line:
-        print(line, file=sys.stderr)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib import ticker
@@ -17,7 +18,7 @@ from rematlab.report.canvas import (
     policy_styles,
     short,
 )
-from rematlab.results.answer import cost_column, pareto_front, scenarios
+from rematlab.results.answer import cost_column, pareto_front, scenario_places, scenarios
 from rematlab.results.schema import FITS
 
 PARTS = {
@@ -38,7 +39,7 @@ def sized(summary: pd.DataFrame) -> pd.DataFrame:
 
 def _draw_pareto(ax: Axes, rows: pd.DataFrame, styles: dict[str, Any], curve: Any = None) -> bool:
     """Joins the front of `curve`, or of all rows. Returns whether some point is hollow."""
-    cost = cost_column(rows)
+    cost = cost_column(rows.to_dict("records"))
     if cost == "peak_bytes":
         ax.text(0.5, 0.5, "no time and no FLOPs are known", ha="center")
         return False
@@ -105,13 +106,16 @@ def frontier_groups(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     rows = rows[rows["status"].isin(FITS)].assign(
         policy=lambda r: r["policy"].str.replace(r"^auto \d+$", "auto", regex=True)
     )
+    is_auto = rows["policy"].eq("auto").to_numpy()
     groups = (
-        (title, group.drop_duplicates(["policy", "plan"])) for title, group in scenarios(rows)
+        (title, rows.iloc[own].drop_duplicates(["policy", "plan"]))
+        for title, own in scenario_places(rows)
+        if is_auto[own].sum() > 1
     )
     return [(title, group) for title, group in groups if group["policy"].eq("auto").sum() > 1]
 
 
-def frontier_panels(groups: list[tuple[str, pd.DataFrame]], _: pd.DataFrame) -> Figure:
+def frontier_panels(groups: list[tuple[str, pd.DataFrame]], summary: pd.DataFrame) -> Figure:
     """The planner's plans as one curve, over the named policies."""
     styles = policy_styles(name for _, rows in groups for name in rows["policy"] if name != "auto")
     styles["auto"] = {"color": "0.1", "marker": "*"}
@@ -127,7 +131,7 @@ def plot_memory_parts(summary: pd.DataFrame) -> Figure:
     return parts_panels(list(scenarios(sized(summary))), summary)
 
 
-def parts_panels(groups: list[tuple[str, pd.DataFrame]], _: pd.DataFrame) -> Figure:
+def parts_panels(groups: list[tuple[str, pd.DataFrame]], summary: pd.DataFrame) -> Figure:
     """`plot_memory_parts` for some of a summary's scenarios."""
     bars = min(max((len(rows) for _, rows in groups), default=1), MAX_BARS)
     colors = dict(zip(PARTS, (PALETTE[i] for i in (7, 4, 8, 9)), strict=True))
@@ -156,10 +160,12 @@ def plot_overhead(summary: pd.DataFrame) -> Figure:
     """What each policy adds to the policy `none`: counted FLOPs, and measured time."""
     rows = sized(summary)
     policies = list(rows["policy"].unique())[:MAX_BARS]
-    rows = rows.assign(flops=rows["executed_flops"] / rows["model_flops"] - 1, time=float("nan"))
-    for _, group in scenarios(rows):
-        if len(plain := group.loc[group["policy"].eq("none"), "step_s"].dropna()):
-            rows.loc[group.index, "time"] = group["step_s"] / plain.iloc[0] - 1
+    step_s, is_plain = rows["step_s"].to_numpy(), rows["policy"].eq("none").to_numpy()
+    extra = np.full(len(rows), np.nan)
+    for _, own in scenario_places(rows):
+        for plain_s in step_s[own][is_plain[own]][:1]:
+            extra[own] = step_s[own] / plain_s - 1
+    rows = rows.assign(flops=rows["executed_flops"] / rows["model_flops"] - 1, time=extra)
     drawn = {"Extra FLOPs, counted": ("flops", rows)} if rows["flops"].notna().any() else {}
     kinds = rows["device_kind"].replace("cpu (virtual)", "cpu")
     hardware = list(

@@ -50,29 +50,39 @@ def describe(name: str, value: Any) -> str:
     return str(value) if name in ("dtype", "optimizer", "sharding") else f"{name} {value}"
 
 
-def scenarios(summary: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each set of rows that differ in policy alone, with its title."""
+def scenario_places(summary: pd.DataFrame) -> list[tuple[str, Any]]:
+    """Each set of rows that differ in policy alone: its title, and the rows' positions."""
     names = ["model", "devices", *varying(summary)]
-    for key, rows in summary.groupby(names, dropna=False, sort=False):
-        yield ", ".join(map(describe, names, key)), rows
+    keys = summary[names].reset_index(drop=True)
+    places = keys.groupby(keys.groupby(names, dropna=False, sort=False).ngroup()).indices.values()
+    values = keys.astype(object).to_numpy()
+    return [(", ".join(map(describe, names, values[own[0]])), own) for own in places]
 
 
-def cost_column(rows: pd.DataFrame) -> str:
+def scenarios(summary: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The same with the rows themselves, which takes a millisecond each."""
+    return ((title, summary.iloc[own]) for title, own in scenario_places(summary))
+
+
+def cost_column(rows: Sequence[Row]) -> str:
     """The best evidence that these rows have of what a step costs."""
-    return next((name for name in COSTS if rows[name].notna().any()), "peak_bytes")
+    known = (name for name in COSTS if any(pd.notna(row[name]) for row in rows))
+    return next(known, "peak_bytes")
 
 
-def candidates(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+def candidates(rows: Sequence[Row]) -> tuple[list[Row], str]:
     """The rows that could be recommended, by rising memory, and the column that is their cost."""
-    usable = rows[rows["status"].isin(FITS) & rows["comparable"].ne(False)]
+    usable = [row for row in rows if row["status"] in FITS and row["comparable"] is not False]
     cost = cost_column(usable)
-    return usable.dropna(subset=cost).sort_values([*{"peak_bytes": 0, cost: 0}]), cost
+    known = (row for row in usable if pd.notna(row[cost]))
+    return sorted(known, key=lambda row: (row["peak_bytes"], row[cost])), cost
 
 
 def pareto_front(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows that no other beats in both memory and cost, going by point values."""
-    usable, cost = candidates(rows)
-    return usable[~(usable[cost] >= usable[cost].cummin().shift())]
+    usable, cost = candidates(rows.assign(place=range(len(rows))).to_dict("records"))
+    ordered = rows.iloc[[row["place"] for row in usable]]
+    return ordered[~(ordered[cost] >= ordered[cost].cummin().shift())]
 
 
 @dataclass(frozen=True)
@@ -125,20 +135,17 @@ def _listing(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _nothing_fits(rows: pd.DataFrame) -> str:
-    sized = rows[rows["status"].eq("oom")].dropna(subset="peak_bytes").sort_values("peak_bytes")
-    if len(sized):
-        least = sized.iloc[0]
+def _nothing_fits(rows: Sequence[Row]) -> str:
+    if sized := [row for row in rows if row["status"] == "oom" and pd.notna(row["peak_bytes"])]:
+        least = min(sized, key=lambda row: row["peak_bytes"])
         return f"Nothing fits. The smallest is {least['policy']}: {least['reason']}."
-    reasons = rows["reason"].dropna()
-    if len(reasons):
-        return f"No usable result: {reasons.iloc[0]}."
+    if reasons := [row["reason"] for row in rows if pd.notna(row["reason"])]:
+        return f"No usable result: {reasons[0]}."
     return "No usable result: these plans cannot show their saving on this backend."
 
 
-def _answer(title: str, rows: pd.DataFrame) -> Answer:
-    usable, cost = candidates(rows)
-    options: list[Row] = usable.to_dict("records")
+def _answer(title: str, rows: Sequence[Row]) -> Answer:
+    options, cost = candidates(rows)
     if not options:
         return Answer(title, [], None, _nothing_fits(rows))
     ladder = options[:1]
@@ -164,4 +171,5 @@ def _answer(title: str, rows: pd.DataFrame) -> Answer:
 
 def answers(summary: pd.DataFrame) -> list[Answer]:
     """The advice for every scenario."""
-    return [_answer(title, rows) for title, rows in scenarios(summary)]
+    rows: list[Row] = summary.to_dict("records")
+    return [_answer(title, [rows[i] for i in own]) for title, own in scenario_places(summary)]

@@ -1,5 +1,6 @@
 """Where things are in a results folder, and how a file gets there whole or not at all."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rematlab.spec.cell import Cell
+from rematlab.spec.errors import InputError
 from rematlab.spec.plan import Plan
 
 CELLS = "cells"
@@ -28,10 +30,34 @@ JAXPR = "jaxpr.txt"
 # Holds the time limit that a cell ran into, or another word for a fault that may pass.
 INTERRUPTED = "interrupted"
 
+STAGES = ("plan", "compile", "check", "time")
+
+
+def stage_of(record: str) -> str:
+    """The stage that makes a record of this name."""
+    return record.removesuffix(".parquet").partition("-")[0]
+
+
+def earlier_records(stage: str, check: str | None) -> list[str]:
+    """The records that a stage builds on. Only an `auto` cell has the first."""
+    return list(filter(None, (PLANNED, COMPILED, check)[: STAGES.index(stage)]))
+
+
+def names_in(folder: Path) -> set[str]:
+    """Listing a folder gets past a network file system's memory that a file was missing."""
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208
+    except FileNotFoundError:
+        return set()
+
 
 def read_cell(folder: Path) -> Cell:
     """The cell of a folder, under the planner's plan once there is one."""
-    cell = Cell.read(folder / CELL_FILE)
+    try:
+        # A run wrote this file, and has very many: the YAML parser is too slow.
+        cell = Cell.from_dict(json.loads((folder / CELL_FILE).read_bytes()))
+    except (OSError, ValueError, InputError):
+        cell = Cell.read(folder / CELL_FILE)
     return cell.replace(plan=Plan.read(folder / PLAN)) if (folder / PLAN).exists() else cell
 
 

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rematlab.results import files, schema
-from rematlab.results.collect import CellFiles, tables_of
+from rematlab.results.cell_row import CellFiles
+from rematlab.results.collect import tables_of
 from rematlab.results.store import read_checked
 from rematlab.spec.errors import InputError
 

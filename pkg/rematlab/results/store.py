@@ -60,9 +60,14 @@ def read_table(path: Path) -> pa.Table:
     return table
 
 
-def read_rows(path: Path) -> list[Row]:
+def rows_of(table: pa.Table) -> list[Row]:
     """A table's rows, without their nulls."""
-    return [{k: v for k, v in row.items() if v is not None} for row in read_table(path).to_pylist()]
+    return [{k: v for k, v in row.items() if v is not None} for row in table.to_pylist()]
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The same for a file."""
+    return rows_of(read_table(path))
 
 
 def read_checked(folder: str | os.PathLike[str], name: str) -> pa.Table:

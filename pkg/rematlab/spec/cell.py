@@ -106,15 +106,20 @@ class Cell(Value):
         """Read a cell file."""
         data = read_yaml(Path(path))
         with located(path):
-            version = str(data.pop("version", 1))
-            if version != str(CELL_VERSION):
-                raise InputError(f"version: {quote(version)} is unknown. Upgrade rematlab")
-            if isinstance(data.get("plan"), dict):
-                with located("plan"):
-                    data["plan"] = (
-                        AUTO if data["plan"].get("unresolved") else Plan.from_dict(data["plan"])
-                    )
-            cell = cls.parse(data)
-            if cell.model.has_sequence and cell.seq_len is None:
-                raise InputError("seq_len: has no value. Give the number of tokens")
-            return cell
+            return cls.from_dict(data)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The cell for what a cell file holds."""
+        data = dict(data)
+        version = str(data.pop("version", 1))
+        if version != str(CELL_VERSION):
+            raise InputError(f"version: {quote(version)} is unknown. Upgrade rematlab")
+        if isinstance(data.get("plan"), dict):
+            with located("plan"):
+                is_auto = data["plan"].get("unresolved")
+                data["plan"] = AUTO if is_auto else Plan.from_dict(data["plan"])
+        cell = cls.parse(data)
+        if cell.model.has_sequence and cell.seq_len is None:
+            raise InputError("seq_len: has no value. Give the number of tokens")
+        return cell

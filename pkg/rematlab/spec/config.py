@@ -40,6 +40,7 @@ class Options(Value):
     rounds: Annotated[int, between(1, 100)] = 3
     timeout_s: Annotated[float, Field(gt=0, le=10**6)] = 1800
     retry: bool = False
+    cells_per_job: Annotated[Annotated[int, between(1, 1000)] | None, NULLABLE] = None
     convergence: Annotated[str | None, NULLABLE] = None
     cluster_gpus: bool = True
     cluster_cores: Annotated[int, between(1, 1024)] = 8

@@ -26,8 +26,7 @@ def _address(meeting: Path, rank: int) -> str:
             port = probe.getsockname()[1]
         files.write_text(meeting, f"{own}:{port}")
     deadline = time.monotonic() + MEETING_TIMEOUT_S
-    # Listing the folder gets past a network file system's memory that the file was missing.
-    while meeting not in meeting.parent.iterdir():
+    while meeting.name not in files.names_in(meeting.parent):
         if time.monotonic() > deadline:
             raise TimeoutError(
                 f"{meeting}: rank 0 did not write it. All hosts must share the folder"

@@ -1,0 +1,156 @@
+"""A grid's missing records as Snakemake's jobs: one for each stage, or round, of a bundle of cells.
+
+A job's output is an empty marker, and never a record. Snakemake deletes outputs before a job and
+after its failure, and would take with them what a job of a killed run has finished meanwhile.
+"""
+
+import functools
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rematlab.flow.bundles import bundled, usual_size
+from rematlab.flow.grid import Grid
+from rematlab.flow.needs import CLUSTER_RESOURCES, WHOLE_HOST, Cluster, Host
+from rematlab.results import files
+from rematlab.spec.config import Source
+from rematlab.spec.training import load_training
+
+Callback = Callable[..., Any]
+_BUNDLES = "bundles.json"
+
+
+class Jobs:
+    """What the rules ask about a job. Its wildcards are `bundle`, and `round` if it is timed."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid, self._folder = grid, grid.output / files.STATE / "jobs"
+        self._host, self._cluster = Host(), Cluster(grid.options)
+        self._request = functools.cache(self._cluster_request)
+
+    @functools.cached_property
+    def _bundles(self) -> dict[str, list[str]]:
+        unfinished = {name: self._grid.cells[name] for name in self._grid.missing}
+        records = sum(map(len, self._grid.missing.values()))
+        return bundled(unfinished, self._grid.options.cells_per_job or usual_size(records))
+
+    @functools.cached_property
+    def _steps(self) -> dict[str, set[str]]:
+        """What is left to do for each bundle. A cluster's job knows of nothing but itself."""
+        missing = self._grid.missing
+        return {
+            b: {s for name in names for s in missing[name]} for b, names in self._bundles.items()
+        }
+
+    def start(self) -> None:
+        """Forget the last run's jobs, and tell a cluster's which cells they have."""
+        self.clear()
+        shared = {name: cells for name, cells in self._bundles.items() if len(cells) > 1}
+        files.write_text(self._grid.output / files.STATE / _BUNDLES, json.dumps(shared))
+
+    def clear(self) -> None:
+        """Remove the markers."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def marker(self, step: str, bundle: str = "{bundle}") -> str:
+        """A job's output; by default a pattern for any bundle."""
+        return f"{self._folder}/{bundle}/{step}"
+
+    def markers(self) -> list[str]:
+        """Those of all jobs, in the order of their stages."""
+        return [
+            self.marker(step, bundle)
+            for step in self._grid.records
+            for bundle, steps in self._steps.items()
+            if step in steps
+        ]
+
+    def after(self, stage: str) -> Callback:
+        """A job's input: the last earlier stage that its bundle still needs."""
+        earlier = files.STAGES[: files.STAGES.index(stage)]
+
+        def inputs(wildcards: Any) -> list[str]:
+            steps = self._steps.get(wildcards.bundle, ())
+            return [self.marker(step, wildcards.bundle) for step in earlier if step in steps][-1:]
+
+        return inputs
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, list[str]]:
+        return json.loads((self._grid.output / files.STATE / _BUNDLES).read_text(encoding="utf-8"))
+
+    def _names(self, stage: str, bundle: str) -> list[str]:
+        """The bundle's cells that have this stage."""
+        names = self._bundles.get(bundle) or self._stored.get(bundle, [bundle])
+        return [name for name in names if stage in self._grid.stages(name)]
+
+    def arguments(self, stage: str) -> Callback:
+        """For the supervisor."""
+        grid = self._grid
+
+        def arguments(wildcards: Any) -> list[str]:
+            step = f"time-{wildcards.round}" if stage == "time" else stage
+            flags = [f"--cache={grid.cache}", f"--timeout={grid.options.timeout_s}"]
+            flags += [f"--check={grid.records['check']}"] if "check" in grid.records else []
+            flags += ["--cluster"] if grid.tries else []
+            folders = [
+                grid.path(files.CELLS, name) for name in self._names(stage, wildcards.bundle)
+            ]
+            return [*flags, "--", grid.records[step], *folders]
+
+        return arguments
+
+    def _cluster_request(
+        self, stage: str, bundle: str, attempt: int, ready: bool
+    ) -> dict[str, Any]:
+        grid = self._grid
+        # Until its input is there, a job's request is only provisional.
+        names = files.earlier_records(stage, grid.records.get("check")) if ready else []
+        cells = [
+            (grid.cell(name), [grid.output / files.CELLS / name / record for record in names])
+            for name in self._names(stage, bundle)
+        ]
+        return self._cluster.joint_request(stage, cells, attempt, attempt >= (grid.tries or 1))
+
+    def _asks(self, stage: str, key: str) -> Callback:
+        def ask(wildcards: Any, input: Any, attempt: int) -> Any:
+            ready = all(map(os.path.exists, input))
+            return self._request(stage, wildcards.bundle, attempt, ready)[key]
+
+        return ask
+
+    def resources(self, stage: str) -> dict[str, Any]:
+        """A rule's resources."""
+        if self._grid.tries:
+            return {key: self._asks(stage, key) for key in CLUSTER_RESOURCES}
+
+        def share(wildcards: Any) -> int:
+            cells = map(self._grid.cell, self._names(stage, wildcards.bundle))
+            return max(self._host.share(stage, cell) for cell in cells)
+
+        return {"host_share": share, "last_try": 1}
+
+    def training_resources(self) -> dict[str, Any]:
+        """Those of a run of the target `convergence`, which is timed too."""
+        if not (self._grid.tries and self._grid.options.convergence):
+            return {"host_share": WHOLE_HOST}
+        cell = load_training(Source.file(Path(self._grid.options.convergence))).cell
+        request = self._cluster.request("time", cell, [], attempt=3, is_last=True)
+        return {key: request[key] for key in CLUSTER_RESOURCES}
+
+    def threads(self, stage: str, cores: int | None) -> Any:
+        """A rule's threads, where Snakemake has so many cores."""
+        if self._grid.tries:
+            return self._asks(stage, "cores")
+        return (cores or 1) if stage == "time" else 1
+
+    def group(self, wildcards: Any) -> str | None:
+        """The group of a lone cell's compile job, if it can share a submission with others."""
+        first, *others = self._names("compile", wildcards.bundle)
+        is_small = (
+            self._grid.tries and not others and self._cluster.is_small(self._grid.cell(first))
+        )
+        return "small" if is_small else None

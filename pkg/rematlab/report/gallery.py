@@ -1,0 +1,115 @@
+"""Which figures a report has."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from rematlab.report import figures, fits, growth
+from rematlab.report.convergence import plot_convergence
+from rematlab.results import files
+from rematlab.results.answer import scenario_places, scenarios
+from rematlab.results.store import read_table
+
+PANELS_PER_FIGURE = 12
+MAX_PAGES = 2
+# How the names of our figures' files begin.
+KINDS = (
+    *("pareto", "memory_parts", "overhead", "growth", "predicted_memory"),
+    *("fits", "timeline", "frontier", "convergence"),
+)
+
+
+class Drawing(NamedTuple):
+    """A figure to be drawn, by any process. `more` ones continue the last, and start folded."""
+
+    name: str
+    title: str
+    caption: str
+    draw: Callable[[], Figure]
+    more: bool = False
+
+
+def _first(summary: pd.DataFrame, count: int) -> tuple[fits.Groups, str]:
+    """So many scenarios, and a sentence about the rest."""
+    groups, total = list(itertools.islice(scenarios(summary), count)), len(scenario_places(summary))
+    rest = (
+        f" Drawn: the first {count} of {total} scenarios; `rematlab report --where` picks others."
+    )
+    return groups, rest * (count < total)
+
+
+def _pages(
+    name: str, title: str, caption: str, draw: Any, groups: Any, size: int
+) -> Iterator[Drawing]:
+    for page, start in enumerate(range(0, len(groups), size)):
+        these = functools.partial(draw, groups[start : start + size])
+        if page:
+            heading = f"{title}: scenarios {start + 1} to {min(start + size, len(groups))}"
+            yield Drawing(f"{name}_{page + 1}", heading, "", these, more=True)
+        else:
+            yield Drawing(name, title, caption, these)
+
+
+def _by_scenario(summary: pd.DataFrame, timeline: pd.DataFrame | None) -> Iterator[Drawing]:
+    def paged(name: str, title: str, caption: str, draw: Any, **more: Any) -> Iterator[Drawing]:
+        draw = functools.partial(draw, summary=summary, **more)
+        size = fits.ROWS if name == "fits" else PANELS_PER_FIGURE
+        return _pages(name, title, caption + rest, draw, groups, size)
+
+    groups, rest = _first(summary, MAX_PAGES * fits.ROWS)
+    caption = "Peak memory per device, from the compiler, against each scenario's limit."
+    yield from paged("fits", "What fits", caption, fits.fits_map)
+    groups, rest = figures.frontier_groups(summary)[: MAX_PAGES * PANELS_PER_FIGURE], ""
+    caption = "The plan that the planner chose at each budget, beside the named policies."
+    yield from paged("frontier", "The planner's frontier", caption, figures.frontier_panels)
+    groups, rest = _first(figures.sized(summary), MAX_PAGES * PANELS_PER_FIGURE)
+    caption = (
+        "Lower and further left is better. Bars are 95% intervals. The front joins point "
+        "values, so a step in it may be within the noise."
+    )
+    yield from paged("pareto", "Memory against step time", caption, figures.pareto_panels)
+    caption = (
+        "The total is the compiler's. The first three parts are counted, and the last is what "
+        "remains."
+    )
+    yield from paged("memory_parts", "Where the memory goes", caption, figures.parts_panels)
+    cells = [cell for _, rows in groups for cell in rows["cell"]]
+    if timeline is not None and len(curves := timeline[timeline["cell"].isin(cells)]):
+        caption = (
+            "The tensors alive along the compiled program, with each loop's body shown once. The "
+            "axis is order, not time. Padding and fragmentation are left out."
+        )
+        title = "Memory over a step"
+        yield from paged("timeline", title, caption, fits.timeline_panels, timeline=curves)
+
+
+def drawings(
+    summary: pd.DataFrame, timeline: pd.DataFrame | None, folder: Path
+) -> Iterator[Drawing]:
+    """Every figure that these results have the values for."""
+    yield from _by_scenario(summary, timeline)
+    sized = figures.sized(summary)
+    if len(sized):
+        caption = "FLOPs are those of matmuls. Time is shown where the policy none was timed too."
+        draw = functools.partial(figures.plot_overhead, summary)
+        yield Drawing("overhead", "Cost of recomputing", caption, draw)
+    for axis in growth.growth_axes(summary):
+        title = f"Growth with {'model size' if axis == 'params' else axis}"
+        caption = "Memory is the compiler's; time is measured unless marked. Titles give the rest."
+        if axis not in ("params", "layers") and summary["model"].nunique() > growth.MAX_MODELS:
+            caption += f" Drawn: the first {growth.MAX_MODELS} models."
+        draw = functools.partial(growth.plot_growth, summary, axis)
+        yield Drawing(f"growth_{axis}", title, caption, draw)
+    if sized["measured_peak_bytes"].gt(0).any():
+        caption = "Points in the grey band agree within 10%."
+        draw = functools.partial(figures.plot_predicted_memory, summary)
+        yield Drawing("predicted_memory", "Is the compiler right?", caption, draw)
+    if (path := folder / files.CONVERGENCE).exists():
+        caption = "One model, trained under each plan. No plan changes the curve against steps."
+        draw = functools.partial(plot_convergence, read_table(path).to_pandas())
+        yield Drawing("convergence", "Training", caption, draw)

@@ -1,0 +1,130 @@
+"""One cell's row of the summary, from the records that its jobs left."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from rematlab.results import files, schema
+from rematlab.results.hardware import peak_flops
+from rematlab.results.stats import interval
+from rematlab.results.store import Row, read_table, rows_of
+from rematlab.spec.cell import Cell
+from rematlab.spec.model import model_to_dict
+
+NOISY_SPREAD = 0.15
+BUSY_HOST = 0.15
+
+
+class CellFiles(NamedTuple):
+    """A cell's folder, and the names of its records. Without a check it was only compiled."""
+
+    folder: Path
+    check: str | None
+    rounds: Sequence[str]
+
+
+def settings_row(cell: Cell) -> Row:
+    """The columns that say which cell a row is."""
+    per_device, rest = divmod(cell.batch_size, cell.devices)
+    return {
+        "model": cell.model.name,
+        "policy": cell.plan.name,
+        "per_device_batch_size": None if rest else per_device,
+        "plan": json.dumps(cell.plan.to_dict(), ensure_ascii=False),
+        **cell.settings(),
+        **{key: value for key, value in cell.model if key in schema.SUMMARY},
+        "model_spec": json.dumps(model_to_dict(cell.model), ensure_ascii=False),
+        "target_spec": cell.target and cell.target.model_dump_json(),
+    }
+
+
+def _merge(row: Row, record: Row) -> None:
+    """Add a later stage's record. The first failure stands."""
+    warnings = " | ".join(filter(None, (row.get("warnings"), record.get("warnings"))))
+    if row.get("status", "ok") in schema.FITS:
+        row |= record
+    row["warnings"] = " | ".join(dict.fromkeys(warnings.split(" | "))) or None
+
+
+def _timing(row: Row, rounds: list[Row]) -> Row:
+    medians = [one["step_s"] for one in rounds]
+    step_s, low, high = interval(medians)
+    other_load = max((one["other_load"] for one in rounds if "other_load" in one), default=None)
+    peak = peak_flops(row["device_kind"], row["dtype"])
+    warnings = []
+    if len(rounds) == 1:
+        warnings.append("one round gives no interval; raise rounds")
+    if max(medians) / min(medians) > 1 + NOISY_SPREAD:
+        spread = max(medians) / min(medians) - 1
+        warnings.append(f"noisy: rounds differ by {spread:.0%}; raise rounds or quiet the host")
+    if other_load and other_load > BUSY_HOST:
+        warnings.append(f"busy host: others used {other_load:.0%} of the cores while timing")
+    return {
+        "status": "ok",
+        "step_s": step_s,
+        "step_s_low": low,
+        "step_s_high": high,
+        "rounds": len(rounds),
+        "tokens_per_s": row["seq_len"] and row["batch_size"] * row["seq_len"] / step_s,
+        "mfu": peak
+        and row.get("model_flops")
+        and row["model_flops"] / step_s / row["devices"] / peak,
+        "first_timed_at": min(one["timed_at"] for one in rounds),
+        "last_timed_at": max(one["timed_at"] for one in rounds),
+        "load_1m": max(one["load_1m"] for one in rounds),
+        "other_load": other_load,
+        "allocator": rounds[0]["allocator"],
+        **{key: rounds[0][key] for key in ("host", "cpu", "cores") if key in rounds[0]},
+        "warnings": " | ".join(warnings),
+    }
+
+
+def _on_one_hardware(row: Row, rounds: list[Row]) -> list[Row]:
+    """A cluster may run rounds on unlike nodes. Only those on the commonest kind count."""
+
+    def hardware(one: Row) -> tuple[Any, ...]:
+        return one.get("device_kind", row["device_kind"]), one.get("cpu")
+
+    kinds = [hardware(one) for one in rounds if hardware(one)[0] == row["device_kind"]]
+    kept = [one for one in rounds if kinds and hardware(one) == statistics.mode(kinds)]
+    if len(kept) < len(rounds):
+        _merge(
+            row,
+            {"warnings": f"{len(rounds) - len(kept)} rounds on other hardware are left out"},
+        )
+    return kept
+
+
+def cell_row(cell_files: CellFiles) -> tuple[Row, dict[int, pa.Table]]:
+    """The row, and the steps of each round that was timed."""
+    folder = cell_files.folder
+    cell, present = files.read_cell(folder), files.names_in(folder)
+    row = settings_row(cell) | {"cell": folder.name}
+    jobs: dict[str, Any] = {"compile": files.COMPILED}
+    if cell_files.check and not cell.target:
+        jobs["check"] = cell_files.check
+        jobs |= {f"round {number}": name for number, name in enumerate(cell_files.rounds, 1)}
+    missing = ", ".join(job for job, name in jobs.items() if name not in present)
+    if files.COMPILED not in present:
+        return row | {"status": "pending", "reason": "not compiled yet", "missing": missing}, {}
+    rounds, steps = [], {}
+    for job, table in (
+        (j, read_table(folder / name)) for j, name in jobs.items() if name in present
+    ):
+        (first,) = rows_of(table.slice(0, 1))
+        if not job.startswith("round"):
+            _merge(row, first)
+            continue
+        _merge(row, {k: v for k, v in first.items() if k in ("status", "reason", "warnings")})
+        if "step_s" in first:
+            rounds.append(first | {"step_s": statistics.median(table["step_s"].to_pylist())})
+            steps[int(job.split()[1])] = table
+    row |= dict.fromkeys(row["ignored"].split(", ") if "ignored" in row else ())
+    if rounds and row["status"] in schema.FITS and (alike := _on_one_hardware(row, rounds)):
+        _merge(row, _timing(row, alike))
+    row["missing"] = missing if missing and row["status"] in schema.FITS else None
+    return row, steps
