@@ -6,10 +6,10 @@ import pytest
 from rematlab import Context, Plan, Unsupported, make_step, make_workload
 from rematlab.measure.program import peak_bytes
 from rematlab.planner.export import maxtext, plain_jax
-from rematlab.remat.trees import tree_bytes
-from tests.helpers import TINY_LLAMA
+from tests.helpers import TINY_LLAMA, distance, flat
 
 WORKLOAD = make_workload(TINY_LLAMA | {"layers": 12, "dropout": 0, "vocab": 400}, seq_len=64)
+PARAMS = jax.jit(WORKLOAD.init)(jax.random.key(0))
 BATCH = jax.eval_shape(lambda: WORKLOAD.sample_batch(jax.random.key(0), 8))
 
 
@@ -38,7 +38,7 @@ def printed_step(plan):
         return jax.tree.map(lambda p, g: p - 1e-3 * g, params, grads), loss
 
     def init():
-        params = WORKLOAD.init(jax.random.key(0))
+        params = jax.tree.map(jnp.array, PARAMS)
         (layers,) = params["stacks"]
         for rule in plan.layers:
             parts = (slice(rule.start), slice(rule.start, None))
@@ -47,7 +47,7 @@ def printed_step(plan):
             ]
         return params["outer"], layers
 
-    return jax.jit(step, donate_argnums=0), jax.eval_shape(init)
+    return jax.jit(step, donate_argnums=0), init
 
 
 @pytest.mark.parametrize(
@@ -58,12 +58,20 @@ def printed_step(plan):
         Plan(save="context", layers=[{"start": -5, "save": "everything"}]),
     ],
 )
-def test_the_printed_lines_compile_to_the_same_memory(plan):
-    step, params = printed_step(plan)
-    theirs = peak_bytes(step.lower(params, BATCH).compile().memory_analysis())
-    ours = make_step(WORKLOAD, optax.sgd(1e-3), plan, devices=1).trace(BATCH).lower().compile()
-    second_gradient = tree_bytes(params) * (plan.microbatches > 1)
-    assert theirs == pytest.approx(peak_bytes(ours.memory_analysis()) + second_gradient, rel=0.03)
+def test_the_printed_lines_take_the_same_step_in_the_same_memory(plan):
+    step, init = printed_step(plan)
+    theirs = step.lower(jax.eval_shape(init), BATCH).compile()
+    own = make_step(WORKLOAD, optax.sgd(1e-3), plan, devices=1)
+    ours = own.trace(BATCH).lower().compile()
+    sizes = [peak_bytes(one.memory_analysis()) for one in (theirs, ours)]
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.03)
+
+    batch, before = WORKLOAD.sample_batch(jax.random.key(1), 8), flat(PARAMS["outer"])
+    state, metrics = ours(own.init(params=jax.tree.map(jnp.array, PARAMS)).replace(tx=None), batch)
+    (outer, _), _ = theirs(init(), batch)
+    # Their loss is a sum, and ours a mean.
+    expected = (flat(state.params["outer"]) - before) * float(metrics["weight"])
+    assert distance(flat(outer) - before, expected) < 0.01
 
 
 def test_maxtext_gets_its_own_names_and_the_size_of_a_microbatch():

@@ -6,8 +6,9 @@ layers keep). A point's cost is worked out once, for the whole batch, and each f
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,27 +102,36 @@ class CostModel:
         row = state_row(self.program, Plan(fused_update=fused, streamed=streamed))
         return row["param_bytes"], row["optimizer_bytes"], row["gradient_bytes"]
 
-    def time_blocks(self, microbatch_counts: list[int], can_chunk: bool) -> None:
-        """Correct the roofline by timing a few blocks, if the device is here."""
-        if not self._wants_timing:
-            return
+    def _estimate_s(self, count: int, choice: Any, chunks: int = 1) -> float:
+        return timing.TIMED_LAYERS * sum(p.seconds for p in self.layers(count).each(choice, chunks))
 
-        def estimate_s(count: int, choice: Any, chunks: int = 1) -> float:
-            return timing.TIMED_LAYERS * sum(
-                p.seconds for p in self.layers(count).each(choice, chunks)
-            )
-
-        quick = [n for n in microbatch_counts if estimate_s(n, KEEP_ALL) < MAX_TIMED_BLOCK_S]
+    @contextmanager
+    def timing_blocks(self, microbatch_counts: list[int], can_chunk: bool) -> Iterator[None]:
+        """If the device is here, blocks compile meanwhile. Their times correct the model."""
+        candidates = microbatch_counts if self._wants_timing else []
+        quick = [n for n in candidates if self._estimate_s(n, KEEP_ALL) < MAX_TIMED_BLOCK_S]
         counts = sorted({*quick[:1], *quick[len(quick) // 2 :][:1], *quick[-1:]})
         trials = [(count, KEEP_ALL, 1) for count in counts]
         trials += [
             (n, RECOMPUTE_ALL, c) for n in counts[-1:] for c in (1, MLP_CHUNKS)[: 1 + can_chunk]
         ]
-        runs = {}
-        for count, choice, chunks in trials:
-            plan, parts = Plan(save=choice.save, mlp_chunks=chunks), self.layers(count).parts
-            if run := timing.block_run(parts, plan, capacity_bytes(self.cell)):
-                runs[count, choice, chunks] = run
+        # An accelerator's compiler tunes on the device, so it gets that alone.
+        with ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1) as pool:
+            compiling = {}
+            for count, choice, chunks in trials:
+                plan = Plan(save=choice.save, mlp_chunks=chunks)
+                lowered = timing.lowered_blocks(self.layers(count).parts, plan)
+                compiling[count, choice, chunks] = pool.submit(lowered.compile)
+            yield
+        runs = {
+            trial: run
+            for trial, future in compiling.items()
+            if (run := timing.block_run(future.result(), capacity_bytes(self.cell)))
+        }
+        self._learn(runs, counts, trials)
+
+    def _learn(self, runs: dict[Any, Any], counts: list[int], trials: list[Any]) -> None:
+        estimate_s = self._estimate_s
         if not runs or (counts[-1], KEEP_ALL, 1) not in runs:
             return
         seconds = dict(zip(runs, timing.in_turns(list(runs.values()), 3), strict=True))
@@ -135,6 +145,19 @@ class CostModel:
             self._recompute = min(max(ratio, 0.5), 2)
         if full in seconds and chunked in seconds:
             self._chunked = seconds[chunked] / seconds[full] - 1
+
+    def _factor(self, count: int) -> float:
+        """Between the counts that were timed, each microbatch adds the same time."""
+
+        def estimate_s(n: int) -> float:
+            return n * self.layers(n).total(KEEP_ALL).seconds
+
+        timed = sorted(self._factors)
+        count = min(max(count, timed[0]), timed[-1])
+        if count in timed:
+            return self._factors[count]
+        measured_s = [self._factors[n] * estimate_s(n) for n in timed]
+        return float(np.interp(count, timed, measured_s)) / estimate_s(count)
 
     def _network_s(self, rounds: int) -> float:
         """Three passes over the weights under FSDP, and two over the gradient otherwise."""
@@ -167,8 +190,7 @@ class CostModel:
         count, fused = int(plan.microbatches), plan.updates_in_backward
         layers, rates = self.layers(count), self.rates
         params, optimizer, gradient = self._state(False, False)
-        timed = sorted(self._factors)
-        factor = float(np.interp(math.log(count), np.log(timed), [self._factors[n] for n in timed]))
+        factor = self._factor(count)
         blocks_s = layers.total(KEEP_ALL).seconds
         if plan.mlp_chunks != 1:
             whole, chunked = (layers.total(RECOMPUTE_ALL, n).seconds for n in (1, MLP_CHUNKS))

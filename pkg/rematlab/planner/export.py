@@ -17,10 +17,17 @@ def summed_loss(head, x, targets):
 '''
 _ACCUMULATE = '''
 def summed_gradient(loss_sum, params, batch):
-    """Over {count} microbatches. This holds a second gradient, which rematlab's step does not."""
+    """Over {count} microbatches. Refs let each layer add to the total, with no second gradient."""
+    total = jax.tree.map(lambda p: jax.new_ref(jnp.zeros_like(p)), params)
+
+    def add(_, one):
+        loss, pullback = jax.vjp(lambda p: loss_sum(p, one), params)
+        pullback.with_refs(total)(jnp.ones_like(loss))
+        return None, None
+
     split = lambda a: a.reshape(-1, {count}, *a.shape[1:]).swapaxes(0, 1)
-    add = lambda total, one: (jax.tree.map(jnp.add, total, jax.grad(loss_sum)(params, one)), None)
-    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), jax.tree.map(split, batch))[0]
+    jax.lax.scan(add, None, jax.tree.map(split, batch))
+    return jax.tree.map(jax.freeze, total)
 '''
 _MAXTEXT_TENSORS = {
     BLOCK_INPUT: ("decoder_layer_input",),

@@ -29,6 +29,8 @@ RACERS = 3
 # Plans rated within this of the best are raced, as long as few have been compiled.
 RACE_WITHIN = 0.10
 USUAL_COMPILES = 6
+# A rival tests another frame, and is not worth a second compile, so it gets more workspace.
+RIVAL_CAUTION = 1.2
 MAX_RACED_STEP_S = 10
 FRONTIER_BUDGETS = 7
 MAX_BATCH = 2**24
@@ -122,7 +124,7 @@ def _finalists(search: Search, budget: int) -> list[Trial]:
         best, counts = distinct()[0], {t.family.frame.plan.microbatches for t in distinct()}
         rivals = [
             proposal
-            for proposal in search.proposals(budget)
+            for proposal in search.proposals(budget, RIVAL_CAUTION)
             if proposal.family.frame.plan.microbatches not in counts
             and proposal.rating_s <= (1 + RACE_WITHIN) * best.rating_s
         ]

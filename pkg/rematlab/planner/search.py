@@ -71,7 +71,7 @@ class Search:
             self.families = families(self.model, accumulate)
         self.trials: list[Trial] = []
 
-    def _workspace(self, family: Family) -> float:
+    def _workspace(self, family: Family, doubt: float = OPTIMISM) -> float:
         """From the nearest program that was compiled."""
         frame = family.frame
 
@@ -97,17 +97,17 @@ class Search:
         ):
             return nearest.workspace_bytes
         ratio = nearest.workspace_bytes / other.frame.workspace_bytes
-        return OPTIMISM * max(ratio, 0) * frame.workspace_bytes
+        return doubt * max(ratio, 0) * frame.workspace_bytes
 
     def _untried(self, family: Family, points: list[Point]) -> list[Point]:
         tried = [trial.point for trial in self.trials if trial.family is family]
         return [point for point in points if not any(point is one for one in tried)]
 
-    def proposals(self, budget_bytes: float) -> list[Proposal]:
+    def proposals(self, budget_bytes: float, doubt: float = OPTIMISM) -> list[Proposal]:
         """Each family's fastest plan that should fit and has not been compiled, best first."""
         found = []
         for family in self.families:
-            room = budget_bytes - self._workspace(family)
+            room = budget_bytes - self._workspace(family, doubt)
             failed = [t for t in self.trials if t.family is family and not t.fits(budget_bytes)]
             for trial in failed:
                 # Each miss backs off further, so that a model that stays wrong still converges.

@@ -128,8 +128,8 @@ def frame_fields(model: CostModel, accumulate: bool) -> dict[str, list[Any]]:
 def families(model: CostModel, accumulate: bool = True) -> list[Family]:
     """The whole space."""
     fields = frame_fields(model, accumulate)
-    model.time_blocks(fields["microbatches"], len(fields["mlp_chunks"]) > 1)
-    points = points_by_schedule(model)
+    with model.timing_blocks(fields["microbatches"], len(fields["mlp_chunks"]) > 1):
+        points = points_by_schedule(model)
     return [
         Family(frame, schedule, front)
         for frame in model.frames(fields)

@@ -65,8 +65,8 @@ def _filled(shapes: Tree) -> Tree:
     return jax.tree.map(fill, shapes)
 
 
-def block_run(parts: Parts, plan: Plan, capacity_bytes: int) -> Callable[[], object] | None:
-    """Both passes of a few layers of each stack, on one device; None if even that is too large."""
+def lowered_blocks(parts: Parts, plan: Plan) -> Any:
+    """Both passes of a few layers of each stack, on one device."""
 
     def gradients(stack: Stack, params: Tree, x: Tree, shared: Tree, ctx: Any) -> Tree:
         def run(trained: Tree) -> Tree:
@@ -87,11 +87,15 @@ def block_run(parts: Parts, plan: Plan, capacity_bytes: int) -> Callable[[], obj
         ]
 
     shapes = [(jax.tree.map(stacked, layer), *rest) for _, (layer, *rest) in parts.stacks]
-    compiled = jax.jit(every).lower(shapes).compile()
+    return jax.jit(every).lower(shapes)
+
+
+def block_run(compiled: Any, capacity_bytes: int) -> Callable[[], object] | None:
+    """Those, compiled, with inputs; None if even they are too large."""
     # The others' inputs are on the device at the same time.
     if 2 * peak_bytes(compiled.memory_analysis()) > capacity_bytes:
         return None
-    return functools.partial(compiled, _filled(shapes))
+    return functools.partial(compiled, *_filled(compiled.args_info[0]))
 
 
 def race(steps: Sequence[tuple[Program, Any]], seconds: float = 6) -> list[float]:
