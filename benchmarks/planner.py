@@ -4,20 +4,26 @@ All steps of a model are timed in turns, apart from the planner's own race.
 """
 
 import argparse
-import statistics
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from benchmarks.contenders import cell_of, ours
+from benchmarks.contenders import Contender, cell_of
 from benchmarks.race import race, use_pooled_allocator
+from rematlab.measure.compiler import Compiled, compile_traced
 from rematlab.measure.program import Program
 from rematlab.planner.planning import fastest_in
-from rematlab.planner.search import Search
+from rematlab.planner.search import Search, Trial
+from rematlab.spec.catalog import POLICIES
 from rematlab.spec.cell import Cell
+from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 
-NAMED = ("none", "dots_with_no_batch_dims", "full", "sqrt", "minimum_memory")
+REFERENCE = "reference full"
 LLAMA = {"name": "small llama", "base": "llama3_8b", "layers": 6, "width": 128, "mlp": 384}
 MODELS = {
     "vit_t": {"models": "vit_t", "batch_size": 4, "seq_len": 768},
@@ -26,41 +32,76 @@ MODELS = {
 }
 
 
-def compare(cell: Cell, rounds: int) -> None:
-    """Plan at each budget, race everything, and print a Markdown table."""
-    named = [ours(cell.replace(plan=Plan.named(name)))._replace(name=name) for name in NAMED]
-    budgets = list(np.geomspace(named[-1].peak_bytes, named[0].peak_bytes, 5).round())
-    if cell.model.name == "vit_t":
-        named.append(ours(cell.replace(kernels="reference")))
-        budgets.append(named[-1].peak_bytes)
+class Found(NamedTuple):
+    """What a search that knew nothing of the others returned."""
+
+    trial: Trial
+    compiles: int
+    search_s: float
+
+
+def _named(program: Program) -> dict[str, Compiled]:
+    """Every built-in policy that this model allows, and that can save memory on a CPU."""
+    steps = {}
+    for plan in map(Plan.named, POLICIES):
+        with suppress(Unsupported):
+            if not plan.uses_host:
+                steps[plan.name] = compile_traced(program.under(plan).traced)
+    return steps
+
+
+def _searches(cell: Cell, budgets: list[int]) -> Iterator[Found]:
+    """Tracing and timing the blocks is done once, and counted in each search's time."""
     start = time.perf_counter()
     search = Search(Program(cell), lambda line: None)
-    ready_s, found = time.perf_counter() - start, []
+    ready_s = time.perf_counter() - start
     for budget in budgets:
         search.trials, start = [], time.perf_counter()
-        planned = fastest_in(search, int(budget), lambda line: None)
-        rating_s = next(trial.rating_s for trial in search.trials if trial.plan == planned.plan)
-        found.append((planned, rating_s, ready_s + time.perf_counter() - start))
-    plans = dict.fromkeys(planned.plan for planned, _, _ in found)
-    steps = [ours(cell.replace(plan=plan))._replace(name=plan.describe()) for plan in plans]
-    times = race(named + steps, rounds)
+        planned = fastest_in(search, budget, lambda line: None)
+        trial = next(trial for trial in search.trials if trial.plan == planned.plan)
+        yield Found(trial, planned.compiles, ready_s + time.perf_counter() - start)
+
+
+def _times(program: Program, steps: dict[str, Compiled], rounds: int) -> dict[str, np.ndarray]:
+    state, batch = program.inputs()
+
+    def runner(executable: Any) -> Callable[[], None]:
+        def run() -> None:
+            nonlocal state
+            state, _ = jax.block_until_ready(executable(state, batch))
+
+        return run
+
+    return race([Contender(name, runner(one.executable)) for name, one in steps.items()], rounds)
+
+
+def compare(cell: Cell, rounds: int) -> None:
+    """Plan at each budget, race everything, and print a Markdown table."""
+    program = Program(cell)
+    named = _named(program)
+    ends = (named[name].peak_bytes for name in ("minimum_memory", "none"))
+    cases = [(round(budget), named) for budget in np.geomspace(*ends, 5)]
+    steps = dict(named)
+    if cell.model.name == "vit_t":
+        steps[REFERENCE] = compile_traced(Program(cell.replace(kernels="reference")).traced)
+        cases.append((steps[REFERENCE].peak_bytes, {REFERENCE: steps[REFERENCE]}))
+    found = list(_searches(cell, [budget for budget, _ in cases]))
+    steps |= {one.trial.plan.describe(): one.trial.compiled for one in found}
+    times = _times(program, steps, rounds)
     print(
-        f"\n{cell.model.name}, {cell.batch_size} × {cell.seq_len or 1}\n\n"
-        "| budget MiB | plan | compiles | search s | s | model's error | named | speed "
+        f"\n{cell.model.name}, {cell.batch_size} × {cell.seq_len or 1}; {len(named)} named\n\n"
+        "| budget MiB | plan | compiles | search s | step s | model's error | named | speed "
         "| quartiles |\n" + "|---" * 9 + "|"
     )
-    for index, (planned, rating_s, search_s) in enumerate(found):
-        fitting = [one for one in named[: len(NAMED)] if one.peak_bytes <= planned.budget_bytes]
-        rival = (
-            named[-1] if index == 5 else min(fitting, key=lambda one: np.median(times[one.name]))
-        )
-        own = times[planned.plan.describe()]
-        low, speed, high = np.percentile(times[rival.name] / own, [25, 50, 75])
+    for (budget, rivals), (trial, compiles, search_s) in zip(cases, found, strict=True):
+        fitting = (name for name, one in rivals.items() if one.peak_bytes <= budget)
+        rival = min(fitting, key=lambda name: np.median(times[name]))
+        own = times[trial.plan.describe()]
+        low, speed, high = np.percentile(times[rival] / own, [25, 50, 75])
         print(
-            f"| {planned.budget_bytes / 2**20:.0f} | {planned.plan.describe()} "
-            f"| {planned.compiles} | {search_s:.0f} | {statistics.median(own):.2f} "
-            f"| {rating_s / np.median(own) - 1:+.0%} "
-            f"| {rival.name} | {speed:.2f}× | {low:.2f} to {high:.2f} |",
+            f"| {budget / 2**20:.0f} | {trial.plan.describe()} | {compiles} | {search_s:.0f} "
+            f"| {np.median(own):.2f} | {trial.rating_s / np.median(own) - 1:+.0%} "
+            f"| {rival} | {speed:.2f}× | {low:.2f} to {high:.2f} |",
             flush=True,
         )
 
@@ -68,7 +109,7 @@ def compare(cell: Cell, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.planner", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     use_pooled_allocator()
     for name in args.models:

@@ -1,8 +1,10 @@
+import json
 import statistics
 
 import pytest
 
-from tests.helpers import TINY, cell
+from tests.helpers import TINY, cell, rematlab
+from tests.measure.test_targets import need
 from tests.planner.cases import budgets, drawn_cell, real_peak, searched, shortfalls
 
 pytestmark = pytest.mark.acceptance
@@ -35,3 +37,14 @@ def test_no_plan_that_fits_is_rated_clearly_faster(one, microbatches):
     found = shortfalls(one, microbatches, [i / 10 + 0.05 for i in range(10)])
     print(f"\nSlower than the best that fits by: {', '.join(f'{x:.1%}' for x in found)}")
     assert max(found) < 0.03
+
+
+@pytest.mark.parametrize("target", ["h100", "tpu-v5e"])
+def test_a_tight_budget_on_a_target_moves_the_state_to_the_host(target):
+    need(target)
+    model = {"name": "mlp", "width": 4096, "layers": 12}
+    flags = ["--target", target, "--batch-size", 1, "--budget", "1.5GiB", "--json"]
+    found = json.loads(rematlab("plan", json.dumps(model), *flags).stdout)
+    print(f"\n{found}")
+    assert found["plan"]["streamed"] and "step_s" not in found
+    assert found["peak_bytes"] <= 1.5 * 2**30 < 4 * 12 * 3 * 4096**2 <= found["host_bytes"]

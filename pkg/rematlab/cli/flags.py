@@ -77,10 +77,11 @@ def policy_source(policy: str) -> Source:
     return _source({"policies": policy})
 
 
-def assumed(cell: Cell) -> str:
+def assumed(cell: Cell, **instead: str) -> str:
     """Two lines with everything about a cell but its plan."""
 
     def listed(values: dict[str, Any]) -> str:
         return ", ".join(f"{key} {'unset' if v in (None, '') else v}" for key, v in values.items())
 
-    return f"Model:    {listed(model_to_dict(cell.model))}\nSettings: {listed(cell.settings())}"
+    settings = cell.settings() | instead
+    return f"Model:    {listed(model_to_dict(cell.model))}\nSettings: {listed(settings)}"

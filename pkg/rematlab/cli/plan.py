@@ -46,6 +46,8 @@ def _explain(cell: Cell, planned: Any) -> None:
     )
     print(f"\nPlan:   {planned.plan.describe()}\nBatch:  {planned.batch_size}")
     print(f"Memory: {format_bytes(planned.peak_bytes)} per device, from the compiler")
+    if planned.host_bytes:
+        print(f"Host:   {format_bytes(planned.host_bytes)} per device, from the compiler")
     print(f"Budget: {format_bytes(planned.budget_bytes)}{margin}")
     print(f"Step:   {_time(planned)}\nFound in {count_of(planned.compiles, 'compile')}.")
     print(f"\n# As a plan file\n{planned.plan.to_yaml()}", end="")
@@ -77,7 +79,8 @@ def plan_cell(
     """Answer `fastest`, `largest_batch` or `frontier`."""
     if output and output.exists() and output.is_dir() != (question == "frontier"):
         raise InputError(f"-o: {output} must be a {'file' if output.is_dir() else 'folder'}")
-    (_say if as_json else print)(assumed(cell))
+    open_settings = {"batch_size": "to be found"} if question == "largest_batch" else {}
+    (_say if as_json else print)(assumed(cell, **open_settings))
     keep_freed_memory()
     with jax_for(cell):
         from rematlab.planner import planning

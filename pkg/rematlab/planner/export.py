@@ -44,7 +44,7 @@ _MAXTEXT_TENSORS = {
 def _refuse_all_but(plan: Plan, *allowed: str) -> None:
     known = {"name", "save", "offload", "microbatches", "loss_chunks", *allowed}
     if others := [key for key in plan.model_dump(exclude_defaults=True) if key not in known]:
-        raise Unsupported(f"it has no words for this plan's {' and '.join(others)}")
+        raise Unsupported(f"it has nothing for these fields of the plan: {', '.join(others)}")
 
 
 def _checkpointed(part: Any) -> str:

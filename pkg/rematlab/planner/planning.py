@@ -10,7 +10,7 @@ from rematlab.measure.compiler import compile_traced
 from rematlab.measure.environment import capacity_bytes
 from rematlab.measure.flops import Uncountable
 from rematlab.measure.hlo import Module
-from rematlab.measure.program import Program
+from rematlab.measure.program import Program, peak_bytes
 from rematlab.measure.roofline import estimate
 from rematlab.planner.advice import nothing_fits
 from rematlab.planner.search import LEAST_TRIES, Say, Search, Trial
@@ -44,6 +44,7 @@ class Planned:
         peak_bytes: From the compiler, per device.
         compiles: How many whole steps the search compiled.
         step_s: Measured, if the step could run here. Otherwise there is `estimated_step_s`.
+        host_bytes: What each device keeps in its host's memory, if the plan moves anything there.
     """
 
     plan: Plan
@@ -53,6 +54,7 @@ class Planned:
     compiles: int
     step_s: float | None = None
     estimated_step_s: float | None = None
+    host_bytes: int | None = None
 
 
 def budget_of(cell: Cell) -> int:
@@ -102,7 +104,9 @@ def _timed(search: Search, trials: list[Trial], budget: int, say: Say) -> list[P
             t.compiled.peak_bytes,
             budget,
             compiles,
-            *((s, None) if raced else (None, s)),
+            step_s=s if raced else None,
+            estimated_step_s=None if raced else s,
+            host_bytes=peak_bytes(t.compiled.stats, "host_") or None,
         )
         for t, s in zip(trials, seconds, strict=True)
     ]
