@@ -2,6 +2,7 @@ import math
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -109,3 +110,16 @@ def test_a_bundle_asks_for_the_most_memory_and_the_sum_of_the_times(tmp_path):
     asked = Cluster(Options(exclusive=True)).joint_request("time", cells, 1, False)
     assert (asked["gres"], asked["slurm_extra"], asked["mem_mb"]) == ("gpu:2", "--exclusive", 6144)
     assert asked["runtime"] == 5 + 11 + 11
+
+
+@pytest.mark.parametrize("name", ["compile", "residuals", "timeline"])
+@pytest.mark.parametrize("harm", [Path.unlink, lambda p: p.write_bytes(p.read_bytes()[:-1])])
+def test_a_lost_or_cut_file_of_the_compile_stage_is_made_again(tmp_path, name, harm):
+    one = grid_in(tmp_path, policies="full")
+    finish(one)
+    (folder,) = (tmp_path / "cells").iterdir()
+    for other in ("residuals.parquet", "timeline.parquet", "jaxpr.txt"):
+        write_record(folder / other, [])
+    harm(folder / f"{name}.parquet")
+    prepare(one)
+    assert steps(Jobs(one).markers()) == ["compile"]

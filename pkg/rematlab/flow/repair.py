@@ -30,6 +30,17 @@ def _deserves_retry(folder: Path, grid: Grid) -> bool:
     return grid.options.retry or (cause[:1].isdigit() and float(cause) < grid.options.timeout_s)
 
 
+def _to_make_again(folder: Path, grid: Grid) -> list[Path]:
+    present = files.names_in(folder)
+    names = {name for name in present if name.endswith(".parquet") and _is_cut_short(folder / name)}
+    # The compile stage writes these and the jaxpr, unless it fails.
+    tables = {files.RESIDUALS, files.TIMELINE}
+    if present & {*tables, files.JAXPR} and not tables <= present - names:
+        names.add(files.COMPILED)
+    names |= {name for name in grid.records.values() if files.stage_of(name) in grid.forced}
+    return [folder / name for name in names & present]
+
+
 def prepare(grid: Grid) -> None:
     """Leave only whole files, and write the manifest and each cell's file."""
     output = grid.output
@@ -39,12 +50,7 @@ def prepare(grid: Grid) -> None:
         folder, text = output / files.CELLS / name, cell.to_json()
         if _deserves_retry(folder, grid):
             _archive(folder, output)
-        cut = [path for path in folder.glob("*.parquet") if _is_cut_short(path)]
-        if {files.RESIDUALS, files.TIMELINE} & {path.name for path in cut}:
-            cut += [path for path in folder.glob(files.COMPILED) if path not in cut]
-        damaged += cut
-        forced = (folder / r for r in grid.records.values() if files.stage_of(r) in grid.forced)
-        damaged += [path for path in forced if path.exists() and path not in cut]
+        damaged += _to_make_again(folder, grid)
         path = folder / files.CELL_FILE
         if not path.exists() or path.read_bytes() != text.encode():
             # This file is checked at every start, so it need not wait for the disk.

@@ -14,6 +14,7 @@ from rematlab.spec.units import count_of, format_bytes, format_seconds
 
 Row = dict[str, Any]
 _IGNORABLE = ("dtype", "param_dtype", "optimizer", "kernels")
+_NO_NEWS = ("tensor_parallel 1", "no devices_per_host")
 # What a step costs: the first of these columns that a scenario has.
 COSTS = ("step_s", "estimated_step_s", "executed_flops")
 
@@ -50,13 +51,18 @@ def describe(name: str, value: Any) -> str:
     return str(value) if name in ("dtype", "optimizer", "sharding") else f"{name} {value}"
 
 
+def _title(names: list[str], values: Sequence[Any]) -> str:
+    words = map(describe, names, values)
+    return ", ".join([next(words), *(word for word in words if word not in _NO_NEWS)])
+
+
 def scenario_places(summary: pd.DataFrame) -> list[tuple[str, Any]]:
     """Each set of rows that differ in policy alone: its title, and the rows' positions."""
     names = ["model", "devices", *varying(summary)]
     keys = summary[names].reset_index(drop=True)
     places = keys.groupby(keys.groupby(names, dropna=False, sort=False).ngroup()).indices.values()
     values = keys.astype(object).to_numpy()
-    return [(", ".join(map(describe, names, values[own[0]])), own) for own in places]
+    return [(_title(names, values[own[0]]), own) for own in places]
 
 
 def scenarios(summary: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
