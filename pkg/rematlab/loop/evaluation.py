@@ -1,6 +1,7 @@
 """Loss, accuracy and the user's own metrics on a set, without dropout."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from rematlab.loop.optimizer import averaged_params, on_device
 from rematlab.measure.program import Program
+from rematlab.remat.chunks import map_chunks, with_chunks
 from rematlab.spec.errors import InputError
 from rematlab.train.mesh import LOGICAL_RULES
 from rematlab.train.passes import stack_contexts
@@ -42,7 +44,7 @@ def final_stream(workload: Workload, params: Tree, batch: Tree) -> tuple[Tree, A
 
 
 class Evaluation:
-    """It runs in the plan's microbatches, so that it fits where the step does."""
+    """It runs in the plan's microbatches and chunks, so that it fits where the step does."""
 
     def __init__(
         self, program: Program, workload: Workload, metrics: Mapping[str, Metric], has_ema: bool
@@ -51,28 +53,42 @@ class Evaluation:
             raise InputError(
                 "metrics: this workload has no `logits` to compute them from. Add that"
             )
-        self._workload, self._has_ema = workload, has_ema
+        cell, self._mesh = program.cell, program.step.batch_sharding.mesh
+        stacks = tuple(
+            dataclasses.replace(s, block=with_chunks(s.block, cell.plan.mlp_chunks))
+            for s in workload.stacks
+        )
+        self._workload, self._has_ema = dataclasses.replace(workload, stacks=stacks), has_ema
         self._metrics = {"accuracy": _accuracy, **metrics} if workload.logits else {}
         self.names = [
             f"{p}{n}" for p in ("", "ema_")[: 1 + has_ema] for n in ("loss", *self._metrics)
         ]
-        cell, self._mesh = program.cell, program.step.batch_sharding.mesh
+        # A user's metric may look across positions, so it gets them all.
+        self._chunks = 1 if metrics else cell.plan.loss_chunks
         self._parts = microbatch_count(cell.plan, cell.batch_size // cell.batch_shards)
         self._sums = jax.jit(self._sum_all)
 
-    def _sum(self, params: Tree, batch: Tree) -> dict[str, Any]:
+    def _sum_head(self, outer: Tree, x: Tree, batch: Tree, ctx: Any) -> dict[str, Any]:
         workload = self._workload
-        x, ctx = final_stream(workload, params, batch)
-        sums = dict(
-            zip(("loss", "weight"), workload.head(params["outer"], x, batch, ctx), strict=True)
-        )
+        sums = dict(zip(("loss", "weight"), workload.head(outer, x, batch, ctx), strict=True))
         if workload.logits:
-            logits = workload.logits(params["outer"], x, batch, ctx)
+            logits = workload.logits(outer, x, batch, ctx)
             sums |= {
                 n: (f(logits, batch) * batch.get("weights", 1)).sum()
                 for n, f in self._metrics.items()
             }
         return {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
+
+    def _sum(self, params: Tree, batch: Tree) -> dict[str, Any]:
+        def of_chunk(inputs: Any, ctx: Any) -> dict[str, Any]:
+            x, batch = inputs
+            return self._sum_head(params["outer"], x, batch, ctx)
+
+        x, ctx = final_stream(self._workload, params, batch)
+        if self._chunks == 1:
+            return of_chunk((x, batch), ctx)
+        chunks = map_chunks(of_chunk, (x, batch), ctx, self._chunks, "loss_chunks")
+        return jax.tree.map(lambda *sums: jnp.concatenate(sums).sum(), *chunks)
 
     def _sum_all(self, state: TrainState, batch: Tree) -> dict[str, Any]:
         parts = jax.tree.map(

@@ -73,7 +73,7 @@ def plain_jax(plan: Plan) -> str:
     stacked = "params is stacked on axis 0"
     body = [f"run = {_checkpointed(plan)}", f"return {_SCAN.format(block='run', params='params')}"]
     for rule in plan.layers:
-        stacked = f"params is two stacks, the second of the last {-rule.start} layers"
+        stacked = f"params is two stacks, the second {-rule.start} deep"
         body = [
             f"first = {_checkpointed(plan)}",
             f"last = {_checkpointed(rule)}",

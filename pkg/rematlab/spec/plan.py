@@ -9,7 +9,6 @@ from pydantic import AfterValidator, BeforeValidator
 
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.model import MAX_LAYERS
-from rematlab.spec.units import count_of
 from rematlab.spec.values import NULLABLE, ONE_OR_MANY, Name, Value, between, one_of, whole_number
 from rematlab.spec.yaml_text import parse_yaml, read_yaml
 
@@ -132,7 +131,7 @@ class Plan(_Chooses):
 
         def layers(rule: LayerRule) -> str:
             if rule.start < 0 and rule.stop is None and rule.every == 1:
-                return f"the last {count_of(-rule.start, 'layer')}"
+                return "the last layer" if rule.start == -1 else f"the last {-rule.start} layers"
             return f"layers {rule.start}:{'' if rule.stop is None else rule.stop}:{rule.every}"
 
         parts = [keeps(self)] * (self.schedule in ("layerwise", "sqrt"))
