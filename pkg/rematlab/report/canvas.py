@@ -56,17 +56,18 @@ def panels(
 
 
 def policy_styles(policies: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """A colour and a marker for each policy. The first built-in ones always get the same."""
+    """A colour and a marker for each policy. `auto` and the first built-in ones keep theirs."""
     names = list(dict.fromkeys(policies))
     fixed = list(POLICIES)[:4]
-    order = {name: i for i, name in enumerate(fixed + [n for n in names if n not in fixed])}
-    return {
+    others = [name for name in names if name not in (*fixed, "auto")]
+    styles: dict[str, dict[str, Any]] = {"auto": {"color": "0.1", "marker": "*"}} | {
         name: {
-            "color": PALETTE[order[name] % len(PALETTE)],
-            "marker": MARKERS[(order[name] + order[name] // len(PALETTE)) % len(MARKERS)],
+            "color": PALETTE[i % len(PALETTE)],
+            "marker": MARKERS[(i + i // len(PALETTE)) % len(MARKERS)],
         }
-        for name in names
+        for i, name in enumerate(fixed + others)
     }
+    return {name: styles[name] for name in names}
 
 
 def add_legend(figure: Figure, entries: dict[str, dict[str, Any]]) -> None:

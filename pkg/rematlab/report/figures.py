@@ -117,12 +117,12 @@ def frontier_groups(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
 
 def frontier_panels(groups: list[tuple[str, pd.DataFrame]], summary: pd.DataFrame) -> Figure:
     """The planner's plans as one curve, over the named policies."""
-    styles = policy_styles(name for _, rows in groups for name in rows["policy"] if name != "auto")
-    styles["auto"] = {"color": "0.1", "marker": "*"}
+    styles = policy_styles([*summary["policy"], "auto"])
     with panels([title for title, _ in groups]) as (figure, axes):
         for ax, (_, rows) in zip(axes, groups, strict=True):
             _draw_pareto(ax, rows, styles, rows[rows["policy"].eq("auto")])
-        add_legend(figure, {"the planner's frontier": {"color": "0.55", "linestyle": "-"}} | styles)
+        shown = {name: styles[name] for _, rows in groups for name in rows["policy"]}
+        add_legend(figure, {"the planner's frontier": {"color": "0.55", "linestyle": "-"}} | shown)
     return figure
 
 

@@ -65,7 +65,7 @@ def _by_scenario(summary: pd.DataFrame, timeline: pd.DataFrame | None) -> Iterat
     caption = "Peak memory per device, from the compiler, against each scenario's limit."
     yield from paged("fits", "What fits", caption, fits.fits_map)
     groups, rest = figures.frontier_groups(summary)[: MAX_PAGES * PANELS_PER_FIGURE], ""
-    caption = "The plan that the planner chose at each budget, beside the named policies."
+    caption = "The planner's plan at each budget, over the named policies. Bars are 95% intervals."
     yield from paged("frontier", "The planner's frontier", caption, figures.frontier_panels)
     groups, rest = _first(figures.sized(summary), MAX_PAGES * PANELS_PER_FIGURE)
     caption = (

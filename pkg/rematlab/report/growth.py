@@ -98,9 +98,11 @@ def _draw_growth(ax: Axes, rows: pd.DataFrame, axis: str, metric: str, styles: A
     numeric = pd.api.types.is_numeric_dtype(rows[axis]) and rows[axis].gt(0).all()
     unit, scale = ("s", 1) if metric.endswith("_s") else byte_unit(rows[metric].max())
     words = [short(describe(axis, value).removeprefix(f"{axis} "), 20) for value in rows[axis]]
-    rows = rows.assign(x=rows[axis] if numeric else words, y=rows[metric] / scale).dropna(
-        subset="y"
-    )
+    x, label = rows[axis] if numeric else words, "parameters" if axis == "params" else axis
+    if numeric and axis == "memory_limit":
+        x_unit, x_scale = byte_unit(rows[axis].max())
+        x, label = rows[axis] / x_scale, f"{axis} ({x_unit})"
+    rows = rows.assign(x=x, y=rows[metric] / scale).dropna(subset="y")
     if rows.empty:
         ax.text(0.5, 0.5, "not timed", ha="center")
         return
@@ -110,13 +112,13 @@ def _draw_growth(ax: Axes, rows: pd.DataFrame, axis: str, metric: str, styles: A
     if numeric:
         ax.set_xscale("log")
         plain_log_ticks(ax.xaxis, rows["x"].max() / rows["x"].min())
-        if axis in ("params", "memory_limit"):
+        if axis == "params":
             ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-        elif rows["x"].nunique() <= 10:
+        elif rows["x"].nunique() <= 10 and axis != "memory_limit":
             ax.set_xticks(sorted(rows["x"].unique()))
     if rows["y"].max() / rows["y"].min() > 10:
         ax.set_yscale("log")
         plain_log_ticks(ax.yaxis, rows["y"].max() / rows["y"].min())
     else:
         ax.set_ylim(0, 1.08 * rows["y"].max())
-    ax.set(xlabel="parameters" if axis == "params" else axis, ylabel=f"{METRICS[metric]} ({unit})")
+    ax.set(xlabel=label, ylabel=f"{METRICS[metric]} ({unit})")
