@@ -1,6 +1,7 @@
 """The planner's plan beside the best named policy that fits, at five budgets.
 
-All steps of a model are timed in turns, apart from the planner's own race.
+One race picks each budget's named rival. A second gives the figures, since the best of many noisy
+times flatters its policy.
 """
 
 import argparse
@@ -18,12 +19,14 @@ from rematlab.measure.compiler import Compiled, compile_traced
 from rematlab.measure.program import Program
 from rematlab.planner.planning import fastest_in
 from rematlab.planner.search import Search, Trial
+from rematlab.results.stats import interval
 from rematlab.spec.catalog import POLICIES
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 
 REFERENCE = "reference full"
+PICKING_ROUNDS = 3
 LLAMA = {"name": "small llama", "base": "llama3_8b", "layers": 6, "width": 128, "mlp": 384}
 MODELS = {
     "vit_t": {"models": "vit_t", "batch_size": 4, "seq_len": 768},
@@ -86,18 +89,24 @@ def compare(cell: Cell, rounds: int) -> None:
         steps[REFERENCE] = compile_traced(Program(cell.replace(kernels="reference")).traced)
         cases.append((steps[REFERENCE].peak_bytes, {REFERENCE: steps[REFERENCE]}))
     found = list(_searches(cell, [budget for budget, _ in cases]))
-    steps |= {one.trial.plan.describe(): one.trial.compiled for one in found}
-    times = _times(program, steps, rounds)
+    first = _times(program, steps, PICKING_ROUNDS)
+    rivals = [
+        min(
+            (name for name, one in options.items() if one.peak_bytes <= budget),
+            key=lambda name: np.median(first[name]),
+        )
+        for budget, options in cases
+    ]
+    plans = {one.trial.plan.describe(): one.trial.compiled for one in found}
+    times = _times(program, plans | {name: steps[name] for name in rivals}, rounds)
     print(
         f"\n{cell.model.name}, {cell.batch_size} × {cell.seq_len or 1}; {len(named)} named\n\n"
         "| budget MiB | plan | compiles | search s | step s | model's error | named | speed "
-        "| quartiles |\n" + "|---" * 9 + "|"
+        "| 95% |\n" + "|---" * 9 + "|"
     )
-    for (budget, rivals), (trial, compiles, search_s) in zip(cases, found, strict=True):
-        fitting = (name for name, one in rivals.items() if one.peak_bytes <= budget)
-        rival = min(fitting, key=lambda name: np.median(times[name]))
+    for (budget, _), rival, (trial, compiles, search_s) in zip(cases, rivals, found, strict=True):
         own = times[trial.plan.describe()]
-        low, speed, high = np.percentile(times[rival] / own, [25, 50, 75])
+        speed, low, high = interval(list(times[rival] / own))
         print(
             f"| {budget / 2**20:.0f} | {trial.plan.describe()} | {compiles} | {search_s:.0f} "
             f"| {np.median(own):.2f} | {trial.rating_s / np.median(own) - 1:+.0%} "
@@ -109,7 +118,7 @@ def compare(cell: Cell, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.planner", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
     args = parser.parse_args()
     use_pooled_allocator()
     for name in args.models:
