@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from tests.helpers import TINY, cell, rematlab
+from tests.helpers import TINY, TINY_LLAMA, cell, rematlab
 from tests.measure.test_targets import need
 from tests.planner.cases import budgets, drawn_cell, real_peak, searched, shortfalls
 
@@ -31,11 +31,13 @@ def test_no_plan_exceeds_its_budget_and_few_compiles_find_it():
     [
         (cell({"name": "mlp", "width": 64, "layers": 4}, batch_size=512), [1, 2]),
         (cell(TINY | {"layers": 2, "width": 64, "mlp": 256}, batch_size=3, seq_len=64), [1]),
+        (cell({"name": "mlp", "width": 128, "layers": 8}, batch_size=1024), [1, 2, 4]),
+        (cell(TINY_LLAMA | {"layers": 4, "width": 64, "mlp": 192}, batch_size=2, seq_len=128), [1]),
     ],
 )
 def test_no_plan_that_fits_is_rated_clearly_faster(one, microbatches):
-    found = shortfalls(one, microbatches, [i / 10 + 0.05 for i in range(10)])
-    print(f"\nSlower than the best that fits by: {', '.join(f'{x:.1%}' for x in found)}")
+    found = shortfalls(one, microbatches, [(i + 0.5) / 40 for i in range(40)])
+    print(f"\nSlower than the best that fits by at most {max(found):.1%}")
     assert max(found) < 0.03
 
 

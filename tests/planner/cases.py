@@ -91,7 +91,7 @@ def shortfalls(one, microbatches, shares):
     search.families = [
         family
         for family in search.families
-        if family.schedule in ("uniform", "by layer")
+        if family.schedule in ("uniform", "by layer", "last layer")
         and family.frame.plan in [Plan(microbatches=n) for n in microbatches]
     ]
     every = every_plan(search, search.model.layers(1).choices(offload=False), microbatches)

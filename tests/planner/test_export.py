@@ -56,6 +56,7 @@ def printed_step(plan):
         Plan(save=["qkv", "context"], loss_chunks=4),
         Plan(offload=["mlp_in", "block_input"], microbatches=2),
         Plan(save="context", layers=[{"start": -5, "save": "everything"}]),
+        Plan(layers=[{"start": -1, "save": "everything"}]),
     ],
 )
 def test_the_printed_lines_take_the_same_step_in_the_same_memory(plan):

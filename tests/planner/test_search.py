@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rematlab
+from rematlab import Plan
 from rematlab.measure.program import peak_bytes
 from rematlab.planner import planning
 from rematlab.planner.solver import Point, best_ranges, pareto
 from tests.helpers import cell, compiled_memory
 from tests.helpers import rematlab as command
-from tests.planner.cases import quiet, real_peak, searched, shortfalls
+from tests.planner.cases import Remembering, quiet, real_peak, searched, shortfalls
 
 MLP = {"name": "mlp", "width": 32, "layers": 8}
 costs = st.builds(Point, st.integers(0, 9), st.integers(0, 9), st.none())
@@ -37,7 +38,7 @@ def test_the_solver_finds_every_optimum(table, ranges):
 
 def test_a_returned_plan_fits_when_compiled_anew():
     one, search = cell(MLP, batch_size=1021), None
-    most = real_peak(one, rematlab.Plan.named("none"))
+    most = real_peak(one, Plan.named("none"))
     for budget in (0.6 * most, 0.8 * most):
         search, best = searched(one, budget, search)
         assert real_peak(one, best.plan) <= budget
@@ -46,6 +47,18 @@ def test_a_returned_plan_fits_when_compiled_anew():
 def test_no_plan_that_fits_is_rated_clearly_faster():
     one = cell(MLP | {"layers": 3, "dropout": 0}, batch_size=1021)
     assert max(shortfalls(one, [1], [0.1, 0.5, 0.9])) < 0.03
+
+
+def test_a_workspace_that_was_guessed_too_large_does_not_hide_a_faster_plan():
+    one = cell({"name": "mlp", "width": 64, "layers": 4}, batch_size=512)
+    full = Plan.named("full")
+    search = Remembering(one)
+    search.families = [f for f in search.families if not f.frame.plan.fused_update]
+    (whole,) = (f for f in search.families if (f.schedule, f.frame.plan) == ("uniform", Plan()))
+    budget = real_peak(one, full)
+    assert whole.frame.bytes(whole.points[0]) + whole.frame.workspace_bytes > 1.5 * budget
+    best = searched(one, budget, search)[1]
+    assert best.rating_s < 1.03 * whole.frame.seconds(whole.points[0])
 
 
 def test_the_command_prints_a_plan_that_was_timed_and_can_be_used(tmp_path):

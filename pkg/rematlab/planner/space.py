@@ -1,6 +1,8 @@
 """The plans that are searched: frames, and in each the points that are worth having."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rematlab.planner.costs import MLP_CHUNKS, CostModel, Frame
@@ -11,7 +13,7 @@ from rematlab.remat.chunks import sequence_length
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.trees import floats
 from rematlab.spec.errors import Unsupported
-from rematlab.spec.plan import Choice, Plan
+from rematlab.spec.plan import Choice, LayerRule, Plan
 from rematlab.train.optimizer import couples_layers, optimizer_of
 from rematlab.workload import Reversible
 
@@ -20,6 +22,9 @@ LOSS_CHUNKS = (4, 16, 64)
 MIN_CHUNK_POSITIONS = 16
 MAX_SNAPSHOTS = 32
 MAX_CUTS = 128
+# A last layer on its own is no loop, and its backward pass comes first and works on what it kept,
+# so this share of that is in the workspace anyway.
+LAST_LAYER_OVERLAP = 0.85
 
 
 class Family(NamedTuple):
@@ -76,6 +81,16 @@ def _by_layer(layers: Layers, choices: list[Choice]) -> list[Point]:
     return [point._replace(what=fields(list(point.what))) for point in best_ranges(costs)]
 
 
+def _last_layer(layers: Layers, choices: list[Choice]) -> Iterator[Point]:
+    """The plans whose last layer keeps more than the others, which costs little memory."""
+    for first, last in itertools.combinations(choices, 2):
+        if not last.offload and max(layers.depths) > 1:
+            rule = LayerRule(start=-1, **last._asdict())
+            point = point_of(layers, Plan(**first._asdict(), layers=(rule,)))
+            kept_bytes = layers.each(last)[-1].bytes - layers.input_bytes[-1]
+            yield point._replace(bytes=point.bytes - LAST_LAYER_OVERLAP * kept_bytes)
+
+
 def points_by_schedule(model: CostModel) -> dict[str, list[Point]]:
     """For each schedule that the model allows, its Pareto front. Uniform plans have their own."""
     layers = model.layers(1)
@@ -93,7 +108,11 @@ def points_by_schedule(model: CostModel) -> dict[str, list[Point]]:
     points = {
         name: pareto(point_of(layers, plan) for plan in group) for name, group in plans.items()
     }
-    return points | {"by layer": [p for p in _by_layer(layers, choices) if "layers" in p.what]}
+    ranged = [p for p in _by_layer(layers, choices) if "layers" in p.what]
+    return points | {
+        "by layer": [p for p in ranged if p.what["layers"][0]["start"] < -1],
+        "last layer": pareto(_last_layer(layers, choices)),
+    }
 
 
 def frame_fields(model: CostModel, accumulate: bool) -> dict[str, list[Any]]:
