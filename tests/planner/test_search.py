@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 import rematlab
 from rematlab import Plan
-from rematlab.measure.program import peak_bytes
+from rematlab.measure.program import Program, peak_bytes
 from rematlab.planner import planning
+from rematlab.planner.costs import CostModel
 from rematlab.planner.solver import Point, best_ranges, pareto
-from tests.helpers import cell, compiled_memory
+from rematlab.planner.space import frame_fields
+from tests.helpers import TINY, cell, compiled_memory
 from tests.helpers import rematlab as command
 from tests.planner.cases import Remembering, quiet, real_peak, searched, shortfalls
 
@@ -42,6 +44,13 @@ def test_a_returned_plan_fits_when_compiled_anew():
     for budget in (0.6 * most, 0.8 * most):
         search, best = searched(one, budget, search)
         assert real_peak(one, best.plan) <= budget
+
+
+def test_a_short_sequence_may_be_chunked_as_minimum_memory_does():
+    for model, seq_len, counts in ((TINY, 8, [1, 4]), (TINY, 3, [1]), (MLP, 8, [1])):
+        program = Program(cell(model, batch_size=1, seq_len=seq_len))
+        with program.tracing():
+            assert frame_fields(CostModel(program, measure=False), True)["mlp_chunks"] == counts
 
 
 def test_no_plan_that_fits_is_rated_clearly_faster():

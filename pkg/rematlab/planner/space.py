@@ -130,7 +130,7 @@ def frame_fields(model: CostModel, accumulate: bool) -> dict[str, list[Any]]:
         if 2 * model.head(1, 1).bytes / before > block_bytes / 2
     ]
     try:
-        can_chunk = most_chunks >= MLP_CHUNKS and bool(layers.each(RECOMPUTE_ALL, MLP_CHUNKS))
+        can_chunk = bool(layers.each(RECOMPUTE_ALL, MLP_CHUNKS))
     except Unsupported:
         can_chunk = False
     params = floats(model.program.step.state_shapes.params)
