@@ -97,6 +97,16 @@ def test_the_largest_batch_fits_and_the_next_does_not():
     assert peak_bytes(compiled_memory(larger)) > 2**20
 
 
+def test_the_frontier_measures_every_plan_but_those_rated_too_slow(monkeypatch):
+    monkeypatch.setattr(planning, "FRONTIER_BUDGETS", 2)
+    monkeypatch.setattr(planning, "_can_run", lambda trial: trial.plan.microbatches == 1)
+    monkeypatch.setattr(planning, "race", lambda steps: [1e-9] * len(steps))
+    least, *_, fastest = planning.frontier(cell(MLP | {"layers": 2}, batch_size=1021), quiet)
+    assert least.peak_bytes < fastest.peak_bytes
+    assert least.estimated_step_s > 0 and least.step_s is None
+    assert (fastest.step_s, fastest.estimated_step_s) == (1e-9, None)
+
+
 def test_python_takes_a_workload_and_refuses_an_axis():
     workload = rematlab.make_workload(MLP | {"layers": 2})
     with pytest.raises(rematlab.NothingFits) as caught:

@@ -1,5 +1,6 @@
 """The planner's three questions: the fastest plan, the largest batch, and the whole frontier."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -165,7 +166,9 @@ def frontier(cell: Cell, say: Say) -> list[Planned]:
     for limit in np.geomspace(*ends, FRONTIER_BUDGETS)[1:-1]:
         search.run(limit)
     rated = pareto(Point(t.compiled.peak_bytes, t.rating_s, t) for t in search.fitting(budget))
-    timed = _timed(search, [point.what for point in rated], budget, say)
+    # One very slow plan at the small end does not keep the others from being measured.
+    groups = itertools.groupby((point.what for point in rated), _can_run)
+    timed = [one for _, trials in groups for one in _timed(search, list(trials), budget, say)]
     return [point.what for point in pareto(Point(p.peak_bytes, _seconds(p), p) for p in timed)]
 
 
