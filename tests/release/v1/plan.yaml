@@ -1,0 +1,9 @@
+version: 1
+name: mine
+save:
+- qkv
+layers:
+- save:
+  - everything
+  start: -1
+microbatches: 2
