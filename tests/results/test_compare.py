@@ -57,3 +57,19 @@ def test_the_command_exits_1_and_says_what_differed(tmp_path):
     assert not json.loads(rematlab("compare", "b", "a", "--json", cwd=tmp_path).stdout)[
         "regression"
     ]
+
+
+def test_cells_that_differ_in_a_setting_that_their_model_ignores_are_paired_in_order():
+    ignoring = {"ignored": "dtype, kernels", "dtype": None, "kernels": None}
+    before = frame([row(100, **ignoring), row(100, **ignoring)])
+    # A cell that was never compiled does not know what its model ignores.
+    failed = row(medians=(), status="timeout", kernels="reference", params=None, device_kind=None)
+    found = compare(before, frame([row(100, **ignoring), failed]), "all", 0.03)
+    assert (found["compared"], found["only_before"], found["only_after"]) == (2, 0, 0)
+    assert [c["after"] for one in found["changed"] for c in one["changes"]] == ["timeout"]
+
+
+@pytest.mark.parametrize("other", [{"device_kind": "NVIDIA H200"}, {"run": "b"}])
+def test_a_merged_summary_is_refused(other):
+    with pytest.raises(InputError, match="Compare single runs"):
+        compare(frame([row(), row(**other)]), frame([row()]), "all", 0.03)

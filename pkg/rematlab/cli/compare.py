@@ -7,7 +7,8 @@ from typing import Any
 from rematlab.cli.terminal import print_table
 from rematlab.results.answer import describe, varying
 from rematlab.results.compare import IDENTITY, METRICS, compare
-from rematlab.results.store import read_summary
+from rematlab.results.schema import SUMMARY
+from rematlab.results.store import read_summary, read_table
 from rematlab.spec.errors import InputError, quote, unknown
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import count_of, format_bytes, format_seconds
@@ -37,8 +38,10 @@ def compare_folders(before: Path, after: Path, metric: str, tolerance: str, as_j
     """Print the changes. Returns whether one is a regression."""
     if metric.lower() not in (*METRICS, "all"):
         raise InputError(f"--metric: {unknown('metric', metric, (*METRICS, 'all'))}")
-    first = read_summary(before)
-    found = compare(first, read_summary(after), metric.lower(), _share(tolerance))
+    first, second = read_summary(before), read_summary(after)
+    stored = [read_table(folder / "summary.parquet").column_names for folder in (before, after)]
+    unrecorded = [name for name in SUMMARY if not all(name in names for names in stored)]
+    found = compare(first, second, metric.lower(), _share(tolerance), unrecorded)
     if as_json:
         print(json.dumps(found, indent=2))
         return found["regression"]

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from rematlab.report import figures, fits, growth
 from rematlab.report.convergence import plot_convergence
-from rematlab.results import files
+from rematlab.results import files, schema
 from rematlab.results.answer import scenario_places, scenarios
-from rematlab.results.store import read_table
+from rematlab.results.store import read_table, with_columns
 
 PANELS_PER_FIGURE = 12
 MAX_PAGES = 2
@@ -111,5 +111,6 @@ def drawings(
         yield Drawing("predicted_memory", "Is the compiler right?", caption, draw)
     if (path := folder / files.CONVERGENCE).exists():
         caption = "One model, trained under each plan. No plan changes the curve against steps."
-        draw = functools.partial(plot_convergence, read_table(path).to_pandas())
+        curves = with_columns(read_table(path), schema.CONVERGENCE).to_pandas()
+        draw = functools.partial(plot_convergence, curves)
         yield Drawing("convergence", "Training", caption, draw)

@@ -1,7 +1,8 @@
 """What really changed between two runs."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pandas as pd
@@ -26,19 +27,46 @@ ENVIRONMENT = (
 METRICS = {"memory": ("peak_bytes", "host_bytes"), "time": ("step_s", "estimated_step_s")}
 
 
-def _by_identity(summary: pd.DataFrame) -> dict[tuple[Any, ...], Row]:
+def _finished(summary: pd.DataFrame) -> list[Row]:
     rows = summary.astype(object).where(summary.notna(), None).to_dict("records")
-    rows = [row for row in rows if row["status"] != "pending"]
-    keyed = {tuple(row[name] for name in IDENTITY): row for row in rows}
-    if len(keyed) < len(rows):
-        raise InputError("a summary has one cell on several kinds of hardware. Compare single runs")
+    return [row for row in rows if row["status"] != "pending"]
+
+
+def _ignored_by_model(rows: list[Row]) -> dict[str, list[str]]:
+    """The settings that each model does not take. Only a cell that was compiled can tell."""
+    compiled = (row for row in rows if row["ignored"] or row["params"] is not None)
+    return {row["model"]: (row["ignored"] or "").split(", ") for row in compiled}
+
+
+def _by_identity(
+    rows: list[Row], other_run: list[Row], left_out: Collection[str]
+) -> dict[tuple[object, ...], Row]:
+    """The rows by their values of IDENTITY, and then a count.
+
+    Cells that differ only in a setting which their model ignores are alike in all those values,
+    and are paired in order.
+    """
+    ignored = _ignored_by_model(other_run) | _ignored_by_model(rows)
+    keyed: dict[tuple[object, ...], Row] = {}
+    seen: Counter[tuple[object, ...]] = Counter()
+    for row in rows:
+        unused = {*left_out, *ignored.get(row["model"], ())}
+        identity = tuple(None if name in unused else row[name] for name in IDENTITY)
+        first = keyed.get((*identity, 0), row)
+        kinds = {first["device_kind"], row["device_kind"]} - {None}
+        if first["run"] != row["run"] or len(kinds) > 1:
+            raise InputError(
+                "a summary has one cell on several kinds of hardware. Compare single runs"
+            )
+        keyed[*identity, seen[identity]] = row
+        seen[identity] += 1
     return keyed
 
 
-def _differences(a: Row, b: Row) -> Iterator[str]:
+def _differences(a: Row, b: Row, unrecorded: Collection[str]) -> Iterator[str]:
     old, new = (
         dict(item.split(" ", 1) for item in (row["versions"] or "").split(", ") if item)
-        | {name: row[name] for name in ENVIRONMENT}
+        | {name: row[name] for name in ENVIRONMENT if name not in unrecorded}
         for row in (a, b)
     )
     for name in old | new:
@@ -70,18 +98,39 @@ def _changes(a: Row, b: Row, columns: list[str], tolerance: float) -> Iterator[R
             yield change(column, worse and not spends and a["status"] in FITS)
 
 
-def compare(before: pd.DataFrame, after: pd.DataFrame, metric: str, tolerance: float) -> Row:
-    """The changed cells, and counts of the rest. `metric` is memory, time or all."""
-    old, new = _by_identity(before), _by_identity(after)
+def compare(
+    before: pd.DataFrame,
+    after: pd.DataFrame,
+    metric: str,
+    tolerance: float,
+    unrecorded: Collection[str] = (),
+) -> Row:
+    """The changed cells, and counts of the rest.
+
+    Args:
+        before: The earlier run's summary.
+        after: The later run's.
+        metric: memory, time or all.
+        tolerance: The share by which a value may change unremarked.
+        unrecorded: The columns that one of the stored summaries lacks. Such a setting keeps no
+            cells apart, unless the other run varies it.
+    """
+    left_out = [
+        name
+        for name in unrecorded
+        if all(run[name].nunique(dropna=False) <= 1 for run in (before, after))
+    ]
+    first, second = _finished(before), _finished(after)
+    old, new = _by_identity(first, second, left_out), _by_identity(second, first, left_out)
     common = [key for key in old if key in new]
     if not common:
         raise InputError("the two runs have no cell in common. Run the same config in both")
     columns = [name for kind, names in METRICS.items() if metric in (kind, "all") for name in names]
     cells: list[Row] = [
         {
-            "cell": dict(zip(IDENTITY, key, strict=True)),
+            "cell": dict(zip(IDENTITY, key[:-1], strict=True)),
             "changes": changes,
-            "environment": list(_differences(old[key], new[key])),
+            "environment": list(_differences(old[key], new[key], unrecorded)),
         }
         for key in common
         if (changes := list(_changes(old[key], new[key], columns, tolerance)))

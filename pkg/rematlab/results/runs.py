@@ -82,4 +82,9 @@ def merged(folders: list[Path]) -> Tables:
         name: [_labelled(run[name], label) for label, run in runs if name in run]
         for name in schema.TABLES
     }
-    return {name: pa.concat_tables(tables) for name, tables in parts.items() if tables}
+    # A later release's table may have more columns.
+    return {
+        name: pa.concat_tables(tables, promote_options="default")
+        for name, tables in parts.items()
+        if tables
+    }

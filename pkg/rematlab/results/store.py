@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Row = dict[str, Any]
+# A table without these is not an older one, but another table.
+_IN_EVERY_RELEASE = ("model", "policy", "status")
 
 
 def to_table(rows: Sequence[Row], columns: Mapping[str, Column]) -> pa.Table:
@@ -70,13 +72,19 @@ def read_rows(path: Path) -> list[Row]:
     return rows_of(read_table(path))
 
 
+def with_columns(table: pa.Table, columns: Mapping[str, Column]) -> pa.Table:
+    """The table with these columns first. Those that it lacks, as an older file may, are null."""
+    return pa.concat_tables([to_table([], columns), table], promote_options="permissive")
+
+
 def read_checked(folder: str | os.PathLike[str], name: str) -> pa.Table:
-    """One of a results folder's tables."""
+    """One of a results folder's tables, with every column of this release."""
     path = Path(folder) / f"{name}.parquet"
     table = read_table(path)
-    if missing := [column for column in TABLES[name] if column not in table.column_names]:
-        raise InputError(f"{path}: lacks the column {missing[0]}. Use the file that a run wrote")
-    return table
+    for column in _IN_EVERY_RELEASE:
+        if column in TABLES[name] and column not in table.column_names:
+            raise InputError(f"{path}: lacks the column {column}. Use the file that a run wrote")
+    return with_columns(table, TABLES[name])
 
 
 def read_summary(folder: str | os.PathLike[str]) -> pd.DataFrame:
