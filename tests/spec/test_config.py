@@ -56,7 +56,7 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
         ("seq_len: 1.000", "ambiguous"),
         ("seq_len: 1,024", "must be a whole number"),
         ("devices: [2, '2']", "2 is listed twice"),
-        ("memory_limit: 40G", "is not a size"),
+        ("memory_limit: 40 gigs", "is not a size"),
         ("memory_fraction: 75", "less than or equal to 1"),
         ("rounds: [1, 2]", "cannot be an axis"),
         ("xla_flags: /some/file", "is not a flag"),

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rematlab.spec.errors import InputError
+from rematlab.spec.errors import InputError, quote
 from rematlab.spec.hub import model_file, read_json
 from rematlab.workload import Tree
 
@@ -86,13 +86,13 @@ def _tensors(reference: str, folder: Path) -> dict[str, Callable[[], np.ndarray]
 
 def load_weights(reference: str, shapes: Tree, folder: Path = Path()) -> Tree:
     """The weights of `hf:NAME`, as NumPy arrays in the shapes and dtypes of `shapes`."""
-    kind = (
-        str(read_json(model_file(reference, folder, "config.json")).get("model_type"))
-        .strip()
-        .lower()
-    )
+    config = read_json(model_file(reference, folder, "config.json"))
+    kind = str(config.get("model_type") or "").strip().lower()
     if kind not in _NAMES:
-        raise InputError(f"{reference}: cannot read the weights of a {kind} model")
+        raise InputError(
+            f"{reference}: model_type: is {quote(kind) if kind else 'missing'}. Weights can be "
+            f"read for {', '.join(_NAMES)}"
+        )
     (layer_prefix, names), tensors = _NAMES[kind], _tensors(reference, folder)
 
     def read(path: Any, shape: tuple[int, ...], prefix: str = "") -> np.ndarray:

@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from rematlab.models.arguments import fitted
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, located, unknown
 from rematlab.spec.model import UserModel
@@ -38,6 +39,13 @@ def attribute_of(model: UserModel) -> Any:
     return names[model.attribute]
 
 
+def arguments_of(model: UserModel) -> dict[str, object]:
+    """The config's arguments, as the model's function gets them."""
+    made = attribute_of(model)
+    with located(f"{model.path}:{model.attribute}"):
+        return fitted(made, model.arguments) if callable(made) else model.arguments
+
+
 def ignored_settings(cell: Cell) -> list[str]:
     """The cell's settings that its model does not take."""
     if not isinstance(cell.model, UserModel):
@@ -52,7 +60,8 @@ def user_workload(cell: Cell, training: bool = True) -> Workload:
     model = cell.model
     assert isinstance(model, UserModel)
     made, place = attribute_of(model), f"{model.path}:{model.attribute}"
-    if both := set(OFFERED) & set(model.arguments):
+    given = arguments_of(model)
+    if both := set(OFFERED) & {key.lower() for key in given}:
         raise InputError(f"{place}: {min(both)} is a setting of the grid. Give it there")
     if callable(made):
         settings = {name: getattr(cell, name) for name in OFFERED}
@@ -60,12 +69,12 @@ def user_workload(cell: Cell, training: bool = True) -> Workload:
         if "training" in inspect.signature(made).parameters:
             arguments["training"] = training
         try:
-            inspect.signature(made).bind(**arguments, **model.arguments)
+            inspect.signature(made).bind(**arguments, **given)
         except TypeError as error:
             raise InputError(f"{place}: {error}. Change the function or the config") from None
-        made = made(**arguments, **model.arguments)
-    elif model.arguments:
-        raise InputError(f"{place}: takes no {min(model.arguments)}. Make it a function")
+        made = made(**arguments, **given)
+    elif given:
+        raise InputError(f"{place}: takes no {min(given)}. Make it a function")
     if not isinstance(made, Workload):
         raise InputError(f"{place}: gives a {type(made).__name__}. Give a rematlab.Workload")
     if made.sample_batch is None:

@@ -8,6 +8,7 @@ from rematlab.spec.errors import InputError, located, quote, unknown
 from rematlab.spec.hf_config import translate
 from rematlab.spec.hub import is_hub_model, local_source, model_file, read_json
 from rematlab.spec.model import Model, ModelSpec
+from rematlab.spec.paths import path_from
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.user_model import is_user_model, resolve_user_model
 
@@ -103,7 +104,8 @@ def named_policy(name: str) -> Plan:
 
 
 def _hub_model(reference: str, folder: Path) -> dict[str, Any]:
-    name = reference.strip()[3:].strip().rpartition("/")[2]
+    repository, at, revision = reference.strip()[3:].strip().partition("@")
+    name = repository.rpartition("/")[2] + at + revision
     if path := local_source(reference, folder):
         path = path.resolve()
         name = (path.parent.name if path.name == "config.json" else path.stem) or "model"
@@ -134,7 +136,7 @@ def resolve_model(entry: Any, folder: Path = Path()) -> Model:
 def plan_path(entry: Any, folder: Path) -> Path | None:
     """The file that an entry of `policies` names, if it names one."""
     if isinstance(entry, str) and entry.strip().lower().endswith((".yaml", ".yml", ".json")):
-        return folder / Path(entry.strip()).expanduser()
+        return path_from(entry.strip(), folder)
     return None
 
 

@@ -14,6 +14,7 @@ from pydantic import Field
 from rematlab.spec.catalog import resolve_model, resolve_policy
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, located, quote, unknown
+from rematlab.spec.paths import path_from
 from rematlab.spec.target import LOCAL
 from rematlab.spec.values import NULLABLE, Value, between, explain
 from rematlab.spec.yaml_text import NULLS, read_yaml
@@ -109,7 +110,7 @@ def load_options(sources: Sequence[Source], keys: Sequence[str] = KEYS) -> Optio
                     raise InputError(f"{key}: {quote(values)} cannot be an axis. Give one value")
                 options = options.replace(**{key: values[0]})
                 if key == "convergence" and options.convergence:
-                    path = source.folder / Path(options.convergence).expanduser()
+                    path = path_from(options.convergence, source.folder)
                     options = options.replace(convergence=str(path.absolute()))
     return options
 

@@ -93,7 +93,8 @@ def _gpt2(config: _Config) -> Fields:
 
 
 def _rope(config: _Config) -> Fields:
-    key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
+    # In transformers, rope_scaling replaces the whole of rope_parameters.
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if not isinstance(config.get(key, {}), dict):
         raise _refuse(key, config.get(key))
     rope = _Config(config.get(key, {}))
@@ -105,24 +106,28 @@ def _rope(config: _Config) -> Fields:
         raise _refuse("partial_rotary_factor", rope.get("partial_rotary_factor"))
     scaling = None if kind == "default" else {"factor": rope.get("factor")}
     if scaling and kind == "llama3":
-        scaling["original_positions"] = rope.size("original_max_position_embeddings")
+        original = "original_max_position_embeddings"
+        holder = config if config.get(original) else rope
+        scaling["original_positions"] = holder.size(original, config.get("max_position_embeddings"))
         scaling |= {name: rope.get(name) for name in ("low_freq_factor", "high_freq_factor")}
     theta = rope.get("rope_theta", config.get("rope_theta", 10_000))
     return {"positions": "rope", "rope_theta": theta, "rope_scaling": scaling}
 
 
 def _window(config: _Config, kind: str) -> Any:
-    if kind == "mistral":
-        return config.data.get("sliding_window", 4096)
+    """The sliding window of all layers, or None if they have none."""
+    slides = kind == "mistral" or (kind != "llama" and config.flag("use_sliding_window", False))
+    window = config.data.get("sliding_window", 4096) if slides else None
     kinds = config.get("layer_types")
     if not isinstance(kinds, list):
-        slides = kind != "llama" and config.flag("use_sliding_window", False)
+        if kind == "mistral" or window is None:
+            return window
         first = whole_number(0, 2**24)(config.get("max_window_layers", 28))
         layers = range(min(config.size("num_hidden_layers"), 2**12))
-        kinds = ["sliding_attention" if slides and i >= first else "full_attention" for i in layers]
+        kinds = ["sliding_attention" if i >= first else "full_attention" for i in layers]
     if set(map(str, kinds)) not in ({"full_attention"}, {"sliding_attention"}):
         raise _refuse("layer_types", sorted(set(map(str, kinds))))
-    return config.data.get("sliding_window", 4096) if "sliding_attention" in kinds else None
+    return window if "sliding_attention" in kinds else None
 
 
 def _llama(config: _Config, kind: str) -> Fields:
@@ -212,7 +217,9 @@ def translate(data: Fields) -> Fields:
         )
         if changed or (value and _NOT_MODELLED.search(key)):
             raise _refuse(key, value)
-    kind = str(config.get("model_type")).strip().lower()
+    kind = str(config.get("model_type", "")).strip().lower()
+    if not kind:
+        raise InputError(f"model_type: missing. Add this key, as one of {', '.join(_TYPES)}")
     if kind not in _TYPES:
         raise InputError(f"{_refuse('model_type', kind)}. Known: {', '.join(_TYPES)}")
     fields, classes = _TYPES[kind]
@@ -223,5 +230,7 @@ def translate(data: Fields) -> Fields:
                 f"architectures: rematlab builds {classes[0]}, whose head is not that of "
                 f"{quote(name)}. If that will do, remove this key from a copy of the file"
             )
+    if kind not in ("bert", "vit") and not config.flag("is_causal", True):
+        raise _refuse("is_causal", False)
     common = {"family": "transformer", "mask": "causal", "residual": "plain"}
     return common | {"activation_dropout": 0} | fields(config)

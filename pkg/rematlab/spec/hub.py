@@ -1,29 +1,32 @@
 """Finds the files of a Hugging Face model: on disk, in the hub's cache, or by download."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from rematlab.spec.errors import InputError, located, quote
+from rematlab.spec.paths import path_from
 from rematlab.spec.yaml_text import read_text
 
 # A classifier's config lists every label.
 MAX_JSON_BYTES = 16 * 2**20
-_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PINNED = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
 
 
 def is_hub_model(entry: Any) -> bool:
-    """Whether an entry has the form `hf:NAME`."""
+    """Whether an entry has the form `hf:NAME` or `hf:NAME@REVISION`."""
     return isinstance(entry, str) and entry.strip().lower().startswith("hf:")
 
 
 def local_source(reference: str, folder: Path) -> Path | None:
     """The file or folder that `hf:...` names, if it names one."""
     name = reference.strip()[3:].strip()
-    path = folder / Path(name).expanduser()
-    on_disk = name.lower().endswith(".json") or (path / "config.json").is_file()
-    return path if on_disk else None
+    path = path_from(name, folder)
+    # Unlike Path.is_file, this does not raise for a name that is too long.
+    is_model = any(os.path.isfile(path / file) for file in ("config.json", "tokenizer.json"))  # noqa: PTH113
+    return path if is_model or name.lower().endswith(".json") else None
 
 
 def model_file(reference: str, folder: Path, filename: str) -> Path:
@@ -33,13 +36,19 @@ def model_file(reference: str, folder: Path, filename: str) -> Path:
             return path / filename
         return path if filename == "config.json" else path.with_name(filename)
     name = reference.strip()[3:].strip()
-    if not _REPOSITORY.fullmatch(name):
-        raise InputError(f"{quote(name)} is no model. Write hf:owner/name or hf:path/config.json")
+    if not (match := _PINNED.fullmatch(name)):
+        raise InputError(
+            f"{quote(name)} is no model. Write hf:owner/name, hf:owner/name@revision or "
+            "hf:path/config.json"
+        )
     import huggingface_hub as hub
 
+    repository, revision = match.groups()
     try:
-        cached = hub.try_to_load_from_cache(name, filename)
-        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(name, filename))
+        cached = hub.try_to_load_from_cache(repository, filename, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(hub.hf_hub_download(repository, filename, revision=revision))
     except Exception as error:  # Its HTTP library, and so the errors, differ between releases.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
         raise InputError(

@@ -8,13 +8,13 @@ from rematlab.spec.errors import InputError, quote
 _BYTE_UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
 }
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)")
 
 
 def parse_bytes(value: Any) -> int:
-    """A size such as `40GiB`, `1.5 GB` or a plain count of bytes."""
+    """A size such as `40GiB`, `1.5 GB` or a count of bytes. `80G` is 80 GiB, as it is in Slurm."""
     match = _SIZE.fullmatch(str(value).strip().lower()[:64])
     if not match or match[2] not in _BYTE_UNITS:
         raise InputError(f"{quote(value)} is not a size. Write it like 40GiB, 500MB or in bytes")

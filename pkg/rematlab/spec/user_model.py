@@ -3,21 +3,17 @@
 import ast
 import hashlib
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rematlab.spec.errors import InputError, quote
 from rematlab.spec.model import UserModel
+from rematlab.spec.paths import PYTHON_REFERENCE, is_user_model, path_from
+
+__all__ = ["is_user_model", "resolve_user_model", "source_digest"]
 
 MAX_SOURCE_BYTES = 4 * 2**20
-_REFERENCE = re.compile(r"(.*\.py)(?:\s*:\s*(.*))?", re.IGNORECASE)
-
-
-def is_user_model(entry: Any) -> bool:
-    """Whether an entry has the form `my_model.py:workload`."""
-    return isinstance(entry, str) and bool(_REFERENCE.fullmatch(entry.strip()))
 
 
 def _imported(path: Path, source: bytes, root: Path) -> Iterator[Path]:
@@ -71,22 +67,26 @@ def _typed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value.lower(), parse_constant=lambda _: value)
-    except ValueError:
+        # `True` is a boolean too, but text inside quotes keeps its case.
+        return json.loads(value if '"' in value else value.lower(), parse_constant=lambda _: value)
+    except (ValueError, RecursionError):
         return value
 
 
 def resolve_user_model(reference: str, folder: Path, fields: dict[str, Any]) -> UserModel:
     """`fields` may hold a name; the rest are arguments of the workload's function."""
-    match = _REFERENCE.fullmatch(reference.strip())
+    match = PYTHON_REFERENCE.fullmatch(reference.strip())
     assert match
     attribute = match[2] or "workload"
     if not attribute.isidentifier():
         raise InputError(f"{quote(attribute)} is not a Python name. Write my_model.py:workload")
-    path = (folder / Path(match[1]).expanduser()).resolve()
+    path = path_from(match[1], folder).resolve()
     arguments = dict(fields)
     name = arguments.pop("name", path.stem if attribute == "workload" else attribute)
     found = {"path": str(path), "attribute": attribute, "digest": source_digest(path)}
-    return UserModel.parse(
-        found | {"name": name, "args": json.dumps(_typed(arguments), sort_keys=True)}
-    )
+    try:
+        # A mapping inside an argument keeps its order, which may be that of the model's parts.
+        args = json.dumps(_typed(dict(sorted(arguments.items()))))
+    except TypeError as error:
+        raise InputError(f"{error}. Give numbers, text, lists and mappings") from None
+    return UserModel.parse(found | {"name": name, "args": args})

@@ -6,11 +6,13 @@ and `"2"` are numbers where a number is due, and a policy called `no` or `007` k
 
 import codecs
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
+from rematlab.spec.commas import check_commas
 from rematlab.spec.errors import InputError, located, quote
+from rematlab.spec.paths import is_user_model
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_VALUES = 50_000
@@ -39,7 +41,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(text: str) -> dict[str, Any]:
-    """The mapping in YAML text, with lower-case keys."""
+    """The mapping in YAML text, with lower-case keys but for an own model's arguments."""
     try:
         node = yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
@@ -50,7 +52,7 @@ def parse_yaml(text: str) -> dict[str, Any]:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"nested deeper than the limit of {MAX_DEPTH}") from None
-    value = None if node is None else _Builder().build(node, 0)
+    value = None if node is None else _folded(_Builder().build(node, 0))
     if not isinstance(value, dict | None):
         raise InputError(f"expected lines of `key: value`, not {quote(value)}")
     return value or {}
@@ -63,6 +65,42 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line}: not UTF-8 text. Save the file as UTF-8") from None
+
+
+class _Key(str):
+    """A key as it is written, with its line, and whether `<<` merged it in."""
+
+    line: int
+    is_merged: bool
+
+    def __new__(cls, text: str, line: int, is_merged: bool = False) -> Self:
+        key = super().__new__(cls, text)
+        key.line, key.is_merged = line, is_merged
+        return key
+
+
+def _duplicate(key: str, line: int) -> InputError:
+    return InputError(f"line {line}: duplicate key {quote(key)}. Keep one of them")
+
+
+def _folded(value: object, is_argument: bool = False) -> object:
+    """The value with its keys in lower case, except those that go to a user's own function."""
+    if isinstance(value, list):
+        return [_folded(item, is_argument) for item in value]
+    if not isinstance(value, dict):
+        return value
+    lower = {key.lower(): item for key, item in value.items()}
+    is_own_model = is_user_model(lower.get("base", lower.get("name")))
+    folded, written = {}, set()
+    for key, item in value.items():
+        keeps_case = is_argument or (is_own_model and key.lower() not in ("name", "base"))
+        name = str(key) if keeps_case else key.lower()
+        if name in written:
+            raise _duplicate(name, key.line)
+        if not key.is_merged:
+            written.add(name)
+        folded[name] = _folded(item, keeps_case)
+    return folded
 
 
 class _Builder:
@@ -81,26 +119,28 @@ class _Builder:
             # `none` is a policy and a mask, so only the field can tell whether it means null.
             is_null = node.style is None and node.value.lower() in ("", "~", "null")
             return None if is_null else node.value
+        assert isinstance(node, yaml.CollectionNode)
+        check_commas(node)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         return self.mapping(node, depth)
 
-    def mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
+    def mapping(self, node: yaml.Node, depth: int) -> dict[_Key, object]:
+        own: dict[_Key, object] = {}
+        merged: dict[_Key, object] = {}
         for key_node, value_node in node.value:
-            line = f"line {key_node.start_mark.line + 1}"
+            line = key_node.start_mark.line + 1
             if not isinstance(key_node, yaml.ScalarNode):
-                raise InputError(f"{line}: a key must be a plain word")
-            key = key_node.value.strip().lower()
+                raise InputError(f"line {line}: a key must be a plain word")
+            key = _Key(key_node.value.strip(), line)
             value = self.build(value_node, depth + 1)
             if key == "<<":
                 for other in reversed(value if isinstance(value, list) else [value]):
                     if not isinstance(other, dict):
-                        raise InputError(f"{line}: `<<` merges mappings, not {quote(other)}")
-                    merged |= other
+                        raise InputError(f"line {line}: `<<` merges mappings, not {quote(other)}")
+                    merged |= {_Key(k, line, is_merged=True): v for k, v in other.items()}
             elif key in own:
-                raise InputError(f"{line}: duplicate key {quote(key)}. Keep one of them")
+                raise _duplicate(key, line)
             else:
                 own[key] = value
-        return merged | own
+        return {key: value for key, value in merged.items() if key not in own} | own
