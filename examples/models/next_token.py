@@ -5,7 +5,8 @@ from collections.abc import Callable
 import jax
 import optax
 
-VOCAB, WIDTH, LAYERS = 256, 64, 4
+# Bytes and the end token need 257 ids. A multiple of 64 splits evenly over devices.
+VOCAB, WIDTH, LAYERS = 320, 64, 4
 Batch = dict[str, jax.Array]
 
 

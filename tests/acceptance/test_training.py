@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 
 import rematlab
-from rematlab.loop import files
+from rematlab.loop.files import Reader
 from rematlab.loop.generate import sample
 from rematlab.loop.tokenizer import Tokenizer
 from rematlab.models.decoding import Decoder
 from rematlab.models.hf_weights import load_weights
 from rematlab.spec.catalog import resolve_model
+from rematlab.spec.data_files import files_of
 from rematlab.spec.training import STDLIB, DataSet
 from tests.helpers import ROOT
 from tests.helpers import rematlab as command
@@ -31,7 +32,8 @@ def test_the_example_learns_the_same_under_every_plan(tmp_path):
     command("run", ROOT / "examples/convergence.yaml", "-o", tmp_path, "--", "convergence")
     rows = pd.read_parquet(tmp_path / "convergence.parquet")
     curves = rows.pivot(index=["metric", "step"], columns="policy", values="value")
-    entropy = bigram_entropy("".join(files.documents(DataSet(files=STDLIB), tmp_path)))
+    documents = Reader(files_of(DataSet(files=STDLIB), tmp_path)).documents()
+    entropy = bigram_entropy("".join(map("".join, documents)))
     held_out, gaps = curves.loc["held_out/loss"].iloc[-1], np.ptp(curves.loc["train/loss"], axis=1)
     print(f"\n{held_out}\nbigram entropy {entropy:.3f}; the curves are {gaps.mean():.3f} apart")
     assert len(held_out) == 4 and held_out.max() < 0.9 * entropy

@@ -1,18 +1,24 @@
 """Batches as a pure function of the seed and the step, so that a run resumes exactly."""
 
+import array
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rematlab.loop import files
+from rematlab.loop.files import Reader
 from rematlab.loop.tokenizer import Tokenizer
 from rematlab.models.samples import MASKED_SHARE
+from rematlab.spec.data_files import SetFiles, sets_of
 from rematlab.spec.errors import InputError, located
-from rematlab.spec.training import DataSet, TrainConfig
+from rematlab.spec.training import TrainConfig
+from rematlab.spec.units import count_of
+from rematlab.train import ranks
 
 Batch = dict[str, np.ndarray]
 # Sets take turns in a pattern of this many examples, which is how finely weights are met.
@@ -39,22 +45,55 @@ def source_of(tokens: np.ndarray, length: int, end: int) -> Batch:
     return {"source": _padded(ended, length), "source_mask": np.arange(length) < len(ended)}
 
 
+class _Texts:
+    """The tokens of many texts, in one buffer."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._dtype, self._buffer, self._ends = dtype, bytearray(), array.array("q", [0])
+
+    def add(self, parts: Iterable[np.ndarray]) -> int:
+        """Appends one text, and returns how many tokens it has."""
+        for tokens in parts:
+            self._buffer += tokens.data
+        self._ends.append(len(self._buffer))
+        return (self._ends[-1] - self._ends[-2]) // self._dtype.itemsize
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return np.frombuffer(self._buffer[self._ends[index] : self._ends[index + 1]], self._dtype)
+
+
+def _say_once(line: str) -> None:
+    if ranks.is_first():
+        print(line, file=sys.stderr)
+
+
 class Data:
     """A run's training sets, mixed by weight, and its evaluation sets.
 
     Attributes:
         digest: Of every training token.
+        largest_id: Among the tokens of all documents, with the end token.
     """
 
-    def __init__(self, config: TrainConfig, tokenizers: Sequence[Tokenizer]) -> None:
-        self._config, self._length = config, config.cell.seq_len or 1
+    def __init__(
+        self,
+        config: TrainConfig,
+        tokenizers: Sequence[Tokenizer],
+        say: Callable[[str], None] = _say_once,
+    ) -> None:
+        self._config, self._length, self._say = config, config.cell.seq_len or 1, say
         self._tokenizer, self._source_tokenizer = tokenizers
         self._hash, training = hashlib.sha256(), config.training
         self._sets: list[Examples] = []
         self.eval_sets: dict[str, Examples] = {}
-        for index, data in enumerate(training.data):
-            with located(f"data[{index}]"):
-                whole = self._read(data)
+        self.largest_id = self._tokenizer.end
+        train_files, eval_files = sets_of(config)
+        for index, files in enumerate(train_files):
+            with located(place := f"data[{index}]"):
+                whole = self._read(files, place)
                 count = len(whole.indices)
                 cut = count - (max(round(training.held_out * count), 1) if training.held_out else 0)
                 if cut < 1:
@@ -62,12 +101,12 @@ class Data:
                         "is too short for one example beside the held-out part. Add text"
                     )
             self._sets.append(Examples(range(cut), whole.make))
-            prefix = f"{data.name or index}_" if len(training.data) > 1 else ""
+            prefix = f"{files.data.name or index}_" if len(training.data) > 1 else ""
             self._add_eval(f"{prefix}held_out", Examples(range(cut, count), whole.make))
         self.digest = self._hash.hexdigest()[:16]
-        for index, data in enumerate(training.eval_data):
-            with located(f"eval_data[{index}]"):
-                self._add_eval(data.name or f"eval_{index}", self._read(data))
+        for index, files in enumerate(eval_files):
+            with located(place := f"eval_data[{index}]"):
+                self._add_eval(files.data.name or f"eval_{index}", self._read(files, place))
         self._order = functools.lru_cache(2 * len(self._sets))(self._shuffled)
         self._pattern, self._places, self._counts = _turns([data.weight for data in training.data])
 
@@ -77,24 +116,38 @@ class Data:
         if examples.indices:
             self.eval_sets[name] = examples
 
-    def _read(self, data: DataSet) -> Examples:
-        examples = (
-            self._pairs if getattr(self._config.cell.model, "has_encoder", False) else self._windows
-        )(data)
+    def _read(self, files: SetFiles, place: str) -> Examples:
+        if files.left_out:
+            count, first = count_of(len(files.left_out), "file"), files.left_out[0]
+            self._say(f"{place}: left out {count} that another set reads, such as {first}.")
+        reader = Reader(files)
+        has_encoder = getattr(self._config.cell.model, "has_encoder", False)
+        examples = self._pairs(reader) if has_encoder else self._windows(reader)
+        if reader.nulls:
+            self._say(f"{place}: skipped {count_of(reader.nulls, 'record')} whose text is null.")
         if not examples.indices:
             raise InputError("holds no text. Check the files")
         return examples
 
-    def _windows(self, data: DataSet) -> Examples:
+    def _joined(self, reader: Reader) -> np.ndarray:
+        """The end token, and then each document that has tokens, followed by the end token."""
+        dtype = np.uint16 if self._tokenizer.size <= 2**16 else np.int32
+        end = np.array([self._tokenizer.end], dtype).tobytes()
+        # A bytearray grows in place, where joining arrays would hold every token twice.
+        buffer = bytearray(end)
+        for parts in self._tokenizer.stream(reader.documents()):
+            before = len(buffer)
+            for tokens in parts:
+                buffer += tokens.astype(dtype).data
+            if len(buffer) > before:
+                buffer += end
+        return np.frombuffer(buffer, dtype)
+
+    def _windows(self, reader: Reader) -> Examples:
         """Documents joined by the end token, and cut into pieces of `seq_len`."""
-        length, tokenizer = self._length, self._tokenizer
-        end = np.array([tokenizer.end], np.uint16 if tokenizer.size <= 2**16 else np.int32)
-        encoded = tokenizer.encode(files.documents(data, self._config.folder))
-        parts = [
-            part for tokens in encoded if len(tokens) for part in (tokens.astype(end.dtype), end)
-        ]
-        stream = np.concatenate([end, *parts])
+        length, tokenizer, stream = self._length, self._tokenizer, self._joined(reader)
         self._hash.update(stream.data)
+        self.largest_id = max(self.largest_id, int(stream.max()))
         is_masked = getattr(self._config.cell.model, "task", "") == "masked_lm"
 
         def make(index: int, draw: int) -> Batch:
@@ -115,19 +168,21 @@ class Data:
 
         return Examples(range(-(-(len(stream) - 1) // length)), make)
 
-    def _pairs(self, data: DataSet) -> Examples:
-        length, end, pairs = (
-            self._length,
-            self._tokenizer.end,
-            files.pairs(data, self._config.folder),
-        )
-        sources = self._source_tokenizer.encode([source for source, _ in pairs])
-        targets = self._tokenizer.encode([target for _, target in pairs])
-        longest = max(map(len, sources + targets), default=0) + 1
+    def _pairs(self, reader: Reader) -> Examples:
+        length, end, longest = self._length, self._tokenizer.end, 0
+        sources, targets = _Texts(self._source_tokenizer.dtype), _Texts(self._tokenizer.dtype)
+        left, right = itertools.tee(reader.pairs())
+        for source, target in zip(
+            self._source_tokenizer.stream(source for source, _ in left),
+            self._tokenizer.stream(target for _, target in right),
+            strict=True,
+        ):
+            longest = max(longest, sources.add(source) + 1, targets.add(target) + 1)
         if longest > length:
             raise InputError(f"a pair needs {longest} tokens, and seq_len is {length}. Raise it")
-        for tokens in sources + targets:
-            self._hash.update(tokens.tobytes() + b"\n")
+        for texts in (sources, targets):
+            for index in range(len(texts)):
+                self._hash.update(texts[index].tobytes() + b"\n")
 
         def make(index: int, _: int) -> Batch:
             target = targets[index]
@@ -137,7 +192,7 @@ class Data:
                 "weights": np.arange(length) <= len(target),
             }
 
-        return Examples(range(len(pairs)), make)
+        return Examples(range(len(targets)), make)
 
     def _shuffled(self, which: int, epoch: int) -> np.ndarray:
         random = np.random.default_rng([self._config.training.seed, which, epoch])

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from rematlab.loop.data import Batch, Data
+from rematlab.loop.vocabulary import check_vocabulary
 from rematlab.measure.program import Program
 from rematlab.spec.errors import InputError
+from rematlab.spec.model import UserModel
 from rematlab.workload import Tree
 
 AHEAD = 2
@@ -49,6 +51,8 @@ class Feed:
                     f"data: text gives the model {', '.join(given)}, each of seq_len, and its "
                     "sample_batch has other entries. Use a model of text, or `data: synthetic`"
                 )
+            if isinstance(program.cell.model, UserModel):
+                check_vocabulary(program.traced.jaxpr.jaxpr, self._shapes, data.largest_id)
 
     def _placed(self, examples: Sequence[Batch]) -> Tree:
         return {

@@ -1,93 +1,104 @@
-"""Reads a data set's files as documents, or as pairs."""
+"""Reads a data set's files as documents, or as pairs, a little at a time."""
 
-import glob
-import json
-import sysconfig
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rematlab.spec.errors import InputError, located, quote
-from rematlab.spec.training import STDLIB, DataSet
-from rematlab.spec.yaml_text import read_text
+from rematlab.loop import streams
+from rematlab.loop.records import Record, records
+from rematlab.spec.data_files import TEXT, SetFiles, format_of
+from rematlab.spec.errors import InputError, located
 
 # Tokens are held in memory.
 MAX_SET_BYTES = 2**31
-_JSON_LINES = (".jsonl", ".ndjson")
+_TOO_LARGE = "larger than the limit of 2 GiB, once decompressed. Use fewer files"
+
+Document = str | Iterator[str]
+"""A text, or the parts of one."""
 
 
-def _matches(pattern: str, folder: Path) -> list[Path]:
-    if pattern.strip().lower() == STDLIB:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    literal = folder / Path(pattern).expanduser()
-    if literal.is_file():
-        return [literal]
-    found = glob.glob(str(Path(pattern).expanduser()), root_dir=folder, recursive=True)  # noqa: PTH207
-    paths = sorted(path for name in found if (path := folder / name).is_file())
-    if not paths:
-        raise InputError(f"{quote(pattern)} matches no file in {folder}. Check the path")
-    return paths
+def _blocks(path: Path) -> Iterator[str]:
+    with located(path):
+        yield from streams.blocks(path)
 
 
-def paths_of(data: DataSet, folder: Path) -> list[Path]:
-    """The set's files, in an order that is the same everywhere."""
-    patterns = data.files or (data.source or "", data.target or "")
-    paths = [path for pattern in patterns for path in _matches(pattern, folder)]
-    if sum(path.stat().st_size for path in paths) > MAX_SET_BYTES:
-        raise InputError("larger than the limit of 2 GiB. Use fewer files")
-    return paths
+def _lines(path: Path) -> Iterator[str]:
+    """The lines, but for empty ones at the end. A lone CR ends one only in a file without LF."""
+    with located(path):
+        has_lf = next(streams.lines(path, "\n"), "").endswith("\n")
+        empty = 0
+        for line in streams.lines(path, "\n" if has_lf else "\r"):
+            if text := line.rstrip("\r\n"):
+                yield from itertools.repeat("", empty)
+                yield text
+            empty = 0 if text else empty + 1
 
 
-def _text(path: Path) -> str:
-    return read_text(path, MAX_SET_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+class Reader:
+    """Reads one data set.
 
+    Attributes:
+        nulls: How many records were skipped so far, since their text is null.
+    """
 
-def _records(path: Path, fields: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    for number, line in enumerate(_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        with located(f"{path}: line {number}"):
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"not valid JSON: {error}") from None
-            if not isinstance(record, dict):
-                raise InputError("not a JSON object. Write one object on each line")
-            lower = {key.strip().lower(): value for key, value in record.items()}
-            values = tuple(record.get(field, lower.get(field.lower())) for field in fields)
-            for field, value in zip(fields, values, strict=True):
-                if not isinstance(value, str):
-                    raise InputError(
-                        f"has no text in {quote(field)}. Its keys: {quote(list(record))}"
-                    )
-            yield values  # type: ignore[misc]
+    def __init__(self, files: SetFiles) -> None:
+        self._files, self._characters, self.nulls = files, 0, 0
+        room = MAX_SET_BYTES
+        for path in files.paths:
+            with located(path):
+                room -= streams.content_bytes(path, room)
+            if room < 0:
+                raise InputError(_TOO_LARGE)
 
+    def _records(self, path: Path, fields: Sequence[str]) -> Iterator[Record]:
+        for record in records(path, fields):
+            # Parquet compresses inside the file, whose size is then no bound.
+            self._characters += sum(len(text) for text in record if text)
+            if self._characters > MAX_SET_BYTES:
+                raise InputError(_TOO_LARGE)
+            yield record
 
-def documents(data: DataSet, folder: Path) -> list[str]:
-    """A text file is one document, and so is each line of JSON Lines."""
-    if not data.files:
-        raise InputError("this model reads plain text. Give `files`, or use an encoder-decoder")
-    texts: list[str] = []
-    for path in paths_of(data, folder):
-        is_json = path.suffix.lower() in _JSON_LINES
-        texts += [text for (text,) in _records(path, (data.field,))] if is_json else [_text(path)]
-    return texts
+    def documents(self) -> Iterator[Document]:
+        """A text file is one document, and so is each record of any other."""
+        data = self._files.data
+        if not data.files:
+            raise InputError("this model reads plain text. Give `files`, or use an encoder-decoder")
+        for path in self._files.paths:
+            if format_of(path) == TEXT:
+                yield _blocks(path)
+                continue
+            for (text,) in self._records(path, [data.text_field]):
+                if text is None:
+                    self.nulls += 1
+                else:
+                    yield text
 
+    def pairs(self) -> Iterator[tuple[str, str]]:
+        """From the fields `source` and `target` of records, or from two files side by side."""
+        for source, target in self._in_records() if self._files.data.files else self._aligned():
+            if source is None or target is None:
+                self.nulls += 1
+            else:
+                yield source, target
 
-def pairs(data: DataSet, folder: Path) -> list[tuple[str, ...]]:
-    """From the keys `source` and `target` of JSON Lines, or from two files, line by line."""
-    paths = paths_of(data, folder)
-    if data.files:
-        return [pair for path in paths for pair in _records(path, ("source", "target"))]
-    sources, targets = (
-        [
-            line
-            for path in _matches(name or "", folder)
-            for line in _text(path).rstrip("\n").split("\n")
-        ]
-        for name in (data.source, data.target)
-    )
-    if len(sources) != len(targets):
-        raise InputError(
-            f"source has {len(sources):,} lines and target {len(targets):,}. Align them"
-        )
-    return list(zip(sources, targets, strict=True))
+    def _in_records(self) -> Iterator[Record]:
+        if self._files.data.field:
+            raise InputError("field: pairs are read from `source` and `target`. Remove this key")
+        for path in self._files.paths:
+            yield from self._records(path, ["source", "target"])
+
+    def _side(self, paths: list[Path]) -> Iterator[Record]:
+        for path in paths:
+            if format_of(path) == TEXT:
+                yield from ((line,) for line in _lines(path))
+            else:
+                yield from self._records(path, [self._files.data.text_field])
+
+    def _aligned(self) -> Iterator[Record]:
+        sources = targets = 0
+        for source, target in itertools.zip_longest(*map(self._side, self._files.sides)):
+            sources, targets = sources + bool(source), targets + bool(target)
+            if source and target:
+                yield source + target
+        if sources != targets:
+            raise InputError(f"source has {sources:,} lines and target {targets:,}. Align them")

@@ -13,17 +13,19 @@ from rematlab.loop.data import Data
 from rematlab.loop.evaluation import Metric
 from rematlab.loop.optimizer import optimizer_for
 from rematlab.loop.tokenizer import Tokenizer
+from rematlab.loop.unused import unused_keys
 from rematlab.measure.program import Program
 from rematlab.models.build import workload_of
 from rematlab.models.hf_weights import load_weights
-from rematlab.models.user import attribute_of
+from rematlab.models.user import arguments_of, attribute_of
 from rematlab.planner.planning import fastest
 from rematlab.results import files
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.hub import is_hub_model
-from rematlab.spec.model import model_to_dict
+from rematlab.spec.model import UserModel, model_to_dict
+from rematlab.spec.paths import path_from
 from rematlab.spec.plan import AUTO, Plan
-from rematlab.spec.training import SYNTHETIC, TrainConfig
+from rematlab.spec.training import TrainConfig
 from rematlab.spec.user_model import is_user_model, resolve_user_model
 from rematlab.train import ranks
 from rematlab.train.state import TrainState
@@ -54,7 +56,7 @@ def tokenizers_of(config: TrainConfig) -> list[Tokenizer]:
 
 def is_synthetic(config: TrainConfig) -> bool:
     """Whether the run trains on the workload's own samples."""
-    return [name.lower() for data in config.training.data for name in data.files] == [SYNTHETIC]
+    return config.training.is_synthetic
 
 
 def identity(config: TrainConfig, data: Data | None) -> dict[str, Any]:
@@ -65,6 +67,8 @@ def identity(config: TrainConfig, data: Data | None) -> dict[str, Any]:
         for k, v in cell.model.model_dump(mode="json").items()
         if k not in ("name", "path", "digest")
     }
+    if isinstance(cell.model, UserModel):
+        model["args"] = json.dumps(arguments_of(cell.model), sort_keys=True)
     fields = {f"model.{key}": value for key, value in model.items()}
     fields |= {key: getattr(cell, key) for key in _FIXED_SETTINGS}
     fields |= {key: getattr(training, key) for key in _FIXED_TRAINING}
@@ -80,6 +84,8 @@ def notes_of(config: TrainConfig, data: Data | None) -> dict[str, Any]:
 def program_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Program:
     """The grid's own step, with the run's optimizer. `auto` is resolved once for each setting."""
     cell, plain = config.cell, workload_of(config.cell)
+    for key, reason in unused_keys(config, has_own_optimizer=bool(plain.optimizer)).items():
+        say(f"{key}: has no effect, since {reason}.")
     optimizer = optimizer_for(cell.optimizer, config.training, plain.optimizer)
     workload = dataclasses.replace(plain, optimizer=optimizer)
     if cell.plan == AUTO:
@@ -98,9 +104,11 @@ def first_state(config: TrainConfig, program: Program) -> TrainState:
     init, shapes, params = config.training.init, program.step.state_shapes.params, None
     with located("init"):
         if is_hub_model(init):
+            if isinstance(config.cell.model, UserModel):
+                raise InputError("hf: weights fit no model of your own. Load them in its `init`")
             params = load_weights(str(init), shapes, config.folder)
         elif init and init.lower() != "random":
-            path = checkpoints.find(config.folder / Path(init).expanduser())
+            path = checkpoints.find(path_from(init, config.folder))
             checkpoints.read_notes(path)
             params = checkpoints.restore(path, {"params": shapes})["params"]
     return program.step.init(config.training.seed, params).replace(tx=None)
@@ -108,11 +116,13 @@ def first_state(config: TrainConfig, program: Program) -> TrainState:
 
 def own_metrics(config: TrainConfig) -> dict[str, Metric]:
     """The functions that `metrics` names."""
-    found = {}
+    found: dict[str, Metric] = {}
     for index, entry in enumerate(config.training.metrics):
         with located(f"metrics[{index}]"):
             if not is_user_model(entry):
                 raise InputError(f"{quote(entry)} is no function. Write my_metrics.py:name")
             named = resolve_user_model(entry, config.folder, {})
+            if named.attribute in (*found, "loss", "weight"):
+                raise InputError(f"the name {quote(named.attribute)} is taken. Rename the function")
             found[named.attribute] = attribute_of(named)
     return found

@@ -29,14 +29,19 @@ Texts = Annotated[tuple[str, ...], ONE_OR_MANY]
 
 
 class DataSet(Value):
-    """Text or JSON Lines in `files`; or pairs, line by line, in `source` and `target`."""
+    """Text or records in `files`; or pairs, side by side, in `source` and `target`."""
 
     name: Name | None = None
     files: Texts = ()
     source: MaybeText = None
     target: MaybeText = None
-    field: str = "text"
+    field: str | None = None
     weight: Positive = 1
+
+    @property
+    def text_field(self) -> str:
+        """The field of a record that holds its text."""
+        return self.field or "text"
 
     @pydantic.model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -95,6 +100,25 @@ class Training(Value):
             raise InputError("warmup_steps: leaves no step to decay over. Lower it")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _synthetic_stands_alone(self) -> Self:
+        if not self.is_synthetic:
+            return self
+        if self.eval_data:
+            raise InputError(
+                "eval_data: a run on `data: synthetic` reads and evaluates no text. Remove this "
+                "key, or train on files"
+            )
+        if self.data[0].field:
+            raise InputError("data[0]: field: `synthetic` has no fields. Remove this key")
+        return self
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether the run trains on the workload's own samples."""
+        names = [[name.lower() for name in data.files] for data in self.data]
+        return names == [[SYNTHETIC]]
+
     def is_permanent(self, step: int) -> bool:
         """Whether this step's checkpoint is never deleted."""
         return step in self.keep_at or bool(self.keep_every and step % self.keep_every == 0)
@@ -126,7 +150,8 @@ def load_training(source: Source, policy: Source | None = None) -> TrainConfig:
         if "model" not in values:
             raise InputError("model: missing. Add this key")
         own = {key: value for key, value in values.items() if key not in CELL_KEYS}
-        base = values["model"].get("base") if isinstance(values["model"], dict) else values["model"]
+        model = values["model"]
+        base = model.get("base", model.get("name")) if isinstance(model, dict) else model
         training = Training.parse(own)
         if training.tokenizer is None:
             training = training.replace(tokenizer=base if is_hub_model(base) else BYTES)

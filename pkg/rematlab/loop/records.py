@@ -1,0 +1,176 @@
+"""Reads some fields of every record in a JSON, JSON Lines, CSV, TSV or Parquet file."""
+
+import contextlib
+import csv
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rematlab.loop import streams
+from rematlab.loop.json_values import json_values
+from rematlab.spec.data_files import format_of
+from rematlab.spec.errors import InputError, located, quote
+
+Record = tuple[str | None, ...]
+"""The text of each field, or None for a null."""
+
+_DELIMITERS = ",\t;|"
+_PARQUET_ROWS = 64
+
+
+def _alike(field: str, names: Sequence[str]) -> list[int]:
+    """Where the field is among the names: exactly, or else in any letter case."""
+    exact = [index for index, name in enumerate(names) if name == field]
+    return exact or [i for i, name in enumerate(names) if name.strip().lower() == field.lower()]
+
+
+def _index_of(field: str, names: Sequence[str], kind: str) -> int:
+    found = _alike(field, names)
+    if not found:
+        raise InputError(
+            f"has no text in {quote(field)}. Its {kind}: {quote(names)}. Rename one, or for "
+            "documents name it with `field`"
+        )
+    if len(found) > 1:
+        raise InputError(f"has {len(found)} {kind} named {quote(field)}. Rename all but one")
+    return found[0]
+
+
+def _text(value: object, field: str) -> str | None:
+    # Python writes a missing cell of a data frame as NaN.
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if not isinstance(value, str):
+        raise InputError(
+            f"has no text in {quote(field)}, but {quote(value)}. Store one string in it"
+        )
+    return value
+
+
+def _of_object(record: object, fields: Sequence[str], line: int) -> Record:
+    with located(f"line {line}"):
+        if not isinstance(record, dict):
+            raise InputError(
+                f"not a JSON object. Write each record like {{{quote(fields[0])}: ...}}"
+            )
+        keys = list(record)
+        return tuple(_text(record[keys[_index_of(f, keys, "keys")]], f) for f in fields)
+
+
+def _json_lines(path: Path, fields: Sequence[str]) -> Iterator[Record]:
+    for number, line in enumerate(streams.lines(path), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"line {number}: not valid JSON: {getattr(error, 'msg', error)}. Write one object "
+                "on each line, or end the file's name in .json"
+            ) from None
+        yield _of_object(record, fields, number)
+
+
+def _objects_in(value: object, fields: Sequence[str]) -> list[object]:
+    """The records that one value of a JSON file stands for."""
+    if len(fields) == 1 and isinstance(value, str | None):
+        return [{fields[0]: value}]
+    if not isinstance(value, dict):
+        return [value]
+    columns = list(value.values())
+    if not _alike(fields[0], list(value)):
+        # {"data": [records]}
+        lists = [one for one in columns if isinstance(one, list) and one]
+        lists = [one for one in lists if isinstance(one[0], dict) and _alike(fields[0], [*one[0]])]
+        return lists[0] if len(lists) == 1 else [value]
+    if all(isinstance(one, dict) and all(map(str.isdecimal, one)) for one in columns):
+        # {"text": {"0": ..., "1": ...}}, which pandas writes by default.
+        return [{key: one.get(row) for key, one in value.items()} for row in columns[0]]
+    return [value]
+
+
+def _json(path: Path, fields: Sequence[str]) -> Iterator[Record]:
+    for line, value in json_values(streams.blocks(path)):
+        for record in _objects_in(value, fields):
+            yield _of_object(record, fields, line)
+
+
+def _delimiter_of(path: Path, field: str) -> str:
+    """The first delimiter under which the header has the field. Spreadsheets differ by country."""
+    usual = "\t" if format_of(path) == "tsv" else ","
+    header = next((line for line in streams.lines(path) if line.strip(_DELIMITERS + ' "\n')), "")
+    for delimiter in usual + _DELIMITERS:
+        if _alike(field, next(csv.reader([header], delimiter=delimiter))):
+            return delimiter
+    return usual
+
+
+def _quotes_are_text(path: Path) -> bool:
+    """Whether a file with tabs has a cell such as `"No," he said`, and so quotes no cell."""
+    try:
+        for _ in csv.reader(streams.lines(path), delimiter="\t", strict=True):
+            pass
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def _table(path: Path, fields: Sequence[str]) -> Iterator[Record]:
+    csv.field_size_limit(2**31 - 1)
+    delimiter = _delimiter_of(path, fields[0])
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
+    rows = csv.reader(streams.lines(path), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    remedy = 'Put a text in quotes, and write a quote inside it as ""'
+    try:
+        header = next((row for row in rows if "".join(row).strip()), None)
+        if header is None:
+            return
+        with located(f"line {rows.line_num}"):
+            indices = [_index_of(field, header, "columns") for field in fields]
+        named = max(index for index, name in enumerate(header) if name.strip()) + 1
+        for row in filter(None, rows):
+            if not "".join(row).strip() and len(row) < named:
+                continue
+            if len(row) < named or any(row[len(header) :]):
+                raise InputError(
+                    f"line {rows.line_num}: has {len(row)} cells, and the header {named}. {remedy}"
+                )
+            yield tuple(row[index] or None for index in indices)
+    except csv.Error as error:
+        raise InputError(f"line {rows.line_num}: not valid CSV: {error}. {remedy}") from None
+
+
+def _parquet(path: Path, fields: Sequence[str]) -> Iterator[Record]:
+    with contextlib.ExitStack() as stack:
+        content = stack.enter_context(streams.open_bytes(path))
+        if streams.is_compressed(path):
+            # Parquet is read from its end, and a compressed stream cannot seek.
+            packed, content = content, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, content)
+        try:
+            file = pq.ParquetFile(content, buffer_size=streams.BLOCK, pre_buffer=False)
+            names = file.schema_arrow.names
+            chosen = [names[_index_of(field, names, "columns")] for field in fields]
+            for batch in file.iter_batches(_PARQUET_ROWS, columns=chosen, use_threads=False):
+                for row in batch.to_pylist():
+                    yield tuple(_text(row[name], name) for name in chosen)
+        except (pa.ArrowException, UnicodeError) as error:
+            raise InputError(f"not valid Parquet: {error} Check that the file is whole") from None
+
+
+_READERS = {"json": _json, "jsonl": _json_lines, "csv": _table, "tsv": _table, "parquet": _parquet}
+
+
+def records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
+    """The fields of each record, in the file's order. An empty cell of a CSV file is null.
+
+    A file whose name tells no format is read as JSON Lines.
+    """
+    with located(path):
+        yield from _READERS.get(format_of(path), _json_lines)(path, fields)
