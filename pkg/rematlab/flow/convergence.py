@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from rematlab.flow.fingerprint import as_word, digest, fingerprint
+from rematlab.flow.training_inputs import inputs_digest
 from rematlab.results import files, schema
 from rematlab.results.store import read_rows, write_rows
 from rematlab.spec.config import Config, Source
@@ -27,10 +28,15 @@ def runs_of(config: Config) -> dict[str, str]:
         own.training.model_dump_json(),
         fingerprint("compile"),
         fingerprint("train"),
+        inputs_digest(own),
     )
     plans = dict.fromkeys(cell.plan for cell in config.cells)
     texts = {plan.name: "auto" if plan == AUTO else json.dumps(plan.to_dict()) for plan in plans}
-    return {f"{as_word(name)}-{digest(text, *common)}": text for name, text in texts.items()}
+    runs = {}
+    for name, text in texts.items():
+        planner = fingerprint("plan") if text == "auto" else ""
+        runs[f"{as_word(name)}-{digest(text, planner, *common)}"] = text
+    return runs
 
 
 def main(output: Path, *markers: Path) -> None:

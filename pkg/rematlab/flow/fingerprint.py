@@ -17,7 +17,7 @@ _SOURCES = {
         *(f"{package}/*.py" for package in ("measure", "models", "remat", "train")),
     ),
     "plan": ("planner/*.py",),
-    "train": ("loop/*.py",),
+    "train": ("loop/*.py", "spec/data_files.py"),
     "check": ("measure/gradients.py", "measure/memory.py"),
     "time": ("measure/timing.py",),
     "collect": (
