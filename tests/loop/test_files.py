@@ -46,6 +46,8 @@ def test_every_format_gives_pairs(tmp_path, kind):
         ("a.jsonl", '{"text": "a,b"}\r{"text": NaN}\r{"text": "c"}'),
         ("a.csv", "\ufeffid;Text \r\n1;a,b\r\n\r\n2;c;\r\n".encode()),
         ("a.csv", "\nid\ttext\n1\ta,b\n2\tc\n".encode("utf-16")),
+        ("a.csv", 'id, text\n1, "a,b"\n2, c'),
+        ("a.csv", "sep=;\r\nid;text\r\n1;a,b\r\n2;c"),
         ("a.csv.gz", gzip.compress(b'text\n"a,b"\n') + gzip.compress(b"c\n")),
     ],
 )
@@ -102,7 +104,9 @@ def letters(folder, *names):
 def test_a_folder_is_its_files_but_not_the_hidden_ones(tmp_path):
     letters(tmp_path, "c [1]/b.txt", "c [1]/a/z.md", "c [1]/.DS_Store", "c [1]/.git/HEAD")
     write(tmp_path / "c [1]/c.jsonl.gz", body=["c"])
-    assert documents(tmp_path, {"files": "c [1]", "field": "body"}) == ["z", "b", "c"]
+    said = []
+    assert documents(tmp_path, {"files": "c [1]", "field": "body"}, said) == ["z", "b", "c"]
+    assert said[0].startswith("data[0]: reads 2 files as plain text beside records")
 
 
 def test_overlapping_patterns_read_a_file_once(tmp_path):

@@ -1,20 +1,20 @@
 """Batches as a pure function of the seed and the step, so that a run resumes exactly."""
 
-import array
 import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rematlab.loop.files import Reader
+from rematlab.loop.token_store import ByteTokens, Texts, Tokens
 from rematlab.loop.tokenizer import Tokenizer
 from rematlab.models.samples import MASKED_SHARE
-from rematlab.spec.data_files import SetFiles, sets_of
+from rematlab.spec.data_files import TEXT, SetFiles, format_of, sets_of
 from rematlab.spec.errors import InputError, located
 from rematlab.spec.training import TrainConfig
 from rematlab.spec.units import count_of
@@ -43,26 +43,6 @@ def source_of(tokens: np.ndarray, length: int, end: int) -> Batch:
     """An encoder's input."""
     ended = [*tokens, end]
     return {"source": _padded(ended, length), "source_mask": np.arange(length) < len(ended)}
-
-
-class _Texts:
-    """The tokens of many texts, in one buffer."""
-
-    def __init__(self, dtype: np.dtype) -> None:
-        self._dtype, self._buffer, self._ends = dtype, bytearray(), array.array("q", [0])
-
-    def add(self, parts: Iterable[np.ndarray]) -> int:
-        """Appends one text, and returns how many tokens it has."""
-        for tokens in parts:
-            self._buffer += tokens.data
-        self._ends.append(len(self._buffer))
-        return (self._ends[-1] - self._ends[-2]) // self._dtype.itemsize
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return np.frombuffer(self._buffer[self._ends[index] : self._ends[index + 1]], self._dtype)
 
 
 def _say_once(line: str) -> None:
@@ -120,6 +100,10 @@ class Data:
         if files.left_out:
             count, first = count_of(len(files.left_out), "file"), files.left_out[0]
             self._say(f"{place}: left out {count} that another set reads, such as {first}.")
+        plain = [path for path in files.paths if format_of(path) == TEXT]
+        if files.data.files and 0 < len(plain) < len(files.paths):
+            count = count_of(len(plain), "file")
+            self._say(f"{place}: reads {count} as plain text beside records, such as {plain[0]}.")
         reader = Reader(files)
         has_encoder = getattr(self._config.cell.model, "has_encoder", False)
         examples = self._pairs(reader) if has_encoder else self._windows(reader)
@@ -129,29 +113,30 @@ class Data:
             raise InputError("holds no text. Check the files")
         return examples
 
-    def _joined(self, reader: Reader) -> np.ndarray:
+    def _joined(self, reader: Reader) -> Tokens:
         """The end token, and then each document that has tokens, followed by the end token."""
         dtype = np.uint16 if self._tokenizer.size <= 2**16 else np.int32
-        end = np.array([self._tokenizer.end], dtype).tobytes()
-        # A bytearray grows in place, where joining arrays would hold every token twice.
-        buffer = bytearray(end)
+        stream = ByteTokens() if self._tokenizer.dtype == np.uint8 else Tokens(dtype)
+        end = np.array([self._tokenizer.end])
+        stream.extend(end)
         for parts in self._tokenizer.stream(reader.documents()):
-            before = len(buffer)
+            before = len(stream)
             for tokens in parts:
-                buffer += tokens.astype(dtype).data
-            if len(buffer) > before:
-                buffer += end
-        return np.frombuffer(buffer, dtype)
+                stream.extend(tokens)
+            if len(stream) > before:
+                stream.extend(end)
+        return stream
 
     def _windows(self, reader: Reader) -> Examples:
         """Documents joined by the end token, and cut into pieces of `seq_len`."""
         length, tokenizer, stream = self._length, self._tokenizer, self._joined(reader)
-        self._hash.update(stream.data)
-        self.largest_id = max(self.largest_id, int(stream.max()))
+        for block in stream.blocks():
+            self._hash.update(block.data)
+            self.largest_id = max(self.largest_id, int(block.max()))
         is_masked = getattr(self._config.cell.model, "task", "") == "masked_lm"
 
         def make(index: int, draw: int) -> Batch:
-            piece = stream[index * length : (index + 1) * length + 1]
+            piece = stream.between(index * length, (index + 1) * length + 1)
             targets, weights = _padded(piece[1:], length), np.arange(length) < len(piece) - 1
             if not is_masked:
                 return {
@@ -170,7 +155,7 @@ class Data:
 
     def _pairs(self, reader: Reader) -> Examples:
         length, end, longest = self._length, self._tokenizer.end, 0
-        sources, targets = _Texts(self._source_tokenizer.dtype), _Texts(self._tokenizer.dtype)
+        sources, targets = Texts(self._source_tokenizer.dtype), Texts(self._tokenizer.dtype)
         left, right = itertools.tee(reader.pairs())
         for source, target in zip(
             self._source_tokenizer.stream(source for source, _ in left),
@@ -196,7 +181,9 @@ class Data:
 
     def _shuffled(self, which: int, epoch: int) -> np.ndarray:
         random = np.random.default_rng([self._config.training.seed, which, epoch])
-        return random.permutation(len(self._sets[which].indices))
+        order = np.arange(len(self._sets[which].indices), dtype=np.uint32)
+        random.shuffle(order)
+        return order
 
     def train_rows(self, step: int, rows: range) -> list[Batch]:
         """Some rows of a step's global batch. Each epoch of a set uses every example once."""

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ Record = tuple[str | None, ...]
 """The text of each field, or None for a null."""
 
 _DELIMITERS = ",\t;|"
+# Excel's way to name the delimiter, in a line above the header.
+_DECLARATION = re.compile(r"sep=.\n", re.IGNORECASE)
 _PARQUET_ROWS = 64
 
 
@@ -101,14 +104,15 @@ def _json(path: Path, fields: Sequence[str]) -> Iterator[Record]:
             yield _of_object(record, fields, line)
 
 
-def _delimiter_of(path: Path, field: str) -> str:
-    """The first delimiter under which the header has the field. Spreadsheets differ by country."""
+def _dialect_of(path: Path, field: str) -> tuple[str, bool]:
+    """The first delimiter under which the header has the field, and whether a space follows it."""
     usual = "\t" if format_of(path) == "tsv" else ","
-    header = next((line for line in streams.lines(path) if line.strip(_DELIMITERS + ' "\n')), "")
+    lines = (line for line in streams.lines(path) if not _DECLARATION.fullmatch(line))
+    header = next((line for line in lines if line.strip(_DELIMITERS + ' "\n')), "")
     for delimiter in usual + _DELIMITERS:
-        if _alike(field, next(csv.reader([header], delimiter=delimiter))):
-            return delimiter
-    return usual
+        if _alike(field, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))):
+            return delimiter, f"{delimiter} " in header
+    return usual, False
 
 
 def _quotes_are_text(path: Path) -> bool:
@@ -123,15 +127,25 @@ def _quotes_are_text(path: Path) -> bool:
 
 def _table(path: Path, fields: Sequence[str]) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
-    delimiter = _delimiter_of(path, fields[0])
+    delimiter, has_spaces = _dialect_of(path, fields[0])
     quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
-    rows = csv.reader(streams.lines(path), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    lines = (
+        "\n" if index == 0 and _DECLARATION.fullmatch(line) else line
+        for index, line in enumerate(streams.lines(path))
+    )
+    rows = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=quoting,  # type: ignore[arg-type]
+        skipinitialspace=has_spaces,
+        strict=True,
+    )
     remedy = 'Put a text in quotes, and write a quote inside it as ""'
     try:
         header = next((row for row in rows if "".join(row).strip()), None)
         if header is None:
             return
-        with located(f"line {rows.line_num}"):
+        with located(f"line {rows.line_num}, the header"):
             indices = [_index_of(field, header, "columns") for field in fields]
         named = max(index for index, name in enumerate(header) if name.strip()) + 1
         for row in filter(None, rows):

@@ -23,10 +23,10 @@ from rematlab.results import files
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.hub import is_hub_model
 from rematlab.spec.model import UserModel, model_to_dict
-from rematlab.spec.paths import path_from
+from rematlab.spec.paths import is_user_model, path_from
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.training import TrainConfig
-from rematlab.spec.user_model import is_user_model, resolve_user_model
+from rematlab.spec.user_model import resolve_user_model
 from rematlab.train import ranks
 from rematlab.train.state import TrainState
 

@@ -8,9 +8,9 @@ from rematlab.spec.errors import InputError, located, quote, unknown
 from rematlab.spec.hf_config import translate
 from rematlab.spec.hub import is_hub_model, local_source, model_file, read_json
 from rematlab.spec.model import Model, ModelSpec
-from rematlab.spec.paths import path_from
+from rematlab.spec.paths import is_user_model, path_from
 from rematlab.spec.plan import AUTO, Plan
-from rematlab.spec.user_model import is_user_model, resolve_user_model
+from rematlab.spec.user_model import resolve_user_model
 
 
 def _transformer(layers: int, width: int, mlp: int, heads: int, dropout: float) -> dict[str, Any]:
