@@ -54,8 +54,9 @@ def awkward(seed):
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch, kind):
     monkeypatch.setattr(pieces, "PIECE", 301)
     monkeypatch.setattr(pieces, "OVERLAP", 128)
-    library = trained(kind)
-    tokenizer, texts = Tokenizer(library.to_str(), 0), ["short", *map(awkward, range(4)), ""]
+    definition = trained(kind).to_str()
+    library = Library.from_str(definition)
+    tokenizer, texts = Tokenizer(definition, 0), ["short", *map(awkward, range(4)), ""]
     found = [list(parts) for parts in tokenizer.stream(texts)]
     assert [np.concatenate(parts).tolist() for parts in found] == [
         library.encode(text).ids for text in texts
