@@ -27,6 +27,7 @@ rule train:
 rule convergence:
     input:
         jobs.markers(),
+        jobs.outdated("tables"),
         grid.stamp("tables"),
         page=rules.render.output.page,
         done=[grid.path("convergence", run, "done") for run in grid.runs],

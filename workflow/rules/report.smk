@@ -1,4 +1,5 @@
 localrules:
+    outdated,
     stamp,
     tables,
     render,
@@ -6,8 +7,22 @@ localrules:
     figures,
 
 
+# Snakemake goes by dates, and cannot see that a file is cut short.
+rule outdated:
+    output:
+        touch(jobs.marker("outdated-{kind}", "run")),
+    log:
+        grid.path(".rematlab", "logs", "outdated-{kind}.log"),
+    conda:
+        "../envs/shell.yaml"
+    shell:
+        "true > {log:q}"
+
+
 # Only the newest stamp of a kind exists, so going back to an earlier config is a change too.
 rule stamp:
+    input:
+        lambda wildcards: jobs.outdated(wildcards.kind),
     output:
         grid.path(".rematlab", "stamps", "{kind}", "{version}"),
     log:
@@ -20,17 +35,20 @@ rule stamp:
         "rm -f -- {params.folder:q}/* 2> {log:q} && touch -- {output:q}"
 
 
-# update() keeps Snakemake from deleting the last run's tables before they are archived.
+# update() keeps Snakemake from deleting a file, which is yet to be archived or may be the user's.
 rule tables:
     input:
         jobs.markers(),
+        jobs.outdated("tables"),
         grid.stamp("tables"),
     output:
         summary=update(grid.path("summary.parquet")),
         steps=update(grid.path("steps.parquet")),
         residuals=update(grid.path("residuals.parquet")),
         timeline=update(grid.path("timeline.parquet")),
-        csv=report(grid.path("summary.csv"), caption="../report/summary.rst", category="Tables"),
+        csv=report(
+            update(grid.path("summary.csv")), caption="../report/summary.rst", category="Tables"
+        ),
     log:
         grid.path(".rematlab", "logs", "tables.log"),
     conda:
@@ -42,14 +60,18 @@ rule tables:
         "{params.python:q} -Pm rematlab.flow {params.folder:q} 2>&1 | tee -- {log:q}"
 
 
+# figures/ is no output, since Snakemake would delete it whole. Its own report shows copies.
 rule render:
     input:
         rules.tables.output.summary,
+        jobs.outdated("report"),
         grid.stamp("report"),
     output:
-        page=report(grid.path("report.html"), caption="../report/page.rst", category="Report"),
+        page=report(
+            update(grid.path("report.html")), caption="../report/page.rst", category="Report"
+        ),
         figures=report(
-            directory(grid.path("figures")),
+            directory(grid.path(".rematlab", "figures")),
             patterns=["{name}.png"],
             caption="../report/figure.rst",
             category="Figures",
@@ -62,7 +84,25 @@ rule render:
         python=PYTHON,
         folder=subpath(output.page, parent=True),
     shell:
-        "{params.python:q} -Pm rematlab report -- {params.folder:q} > {log:q}"
+        "{params.python:q} -Pm rematlab report -- {params.folder:q} > {log:q} && "
+        "{params.python:q} -Pm rematlab.flow.pictures {params.folder:q} {output.figures:q}"
+
+
+# While there is no figures/, and so nothing in it to lose, it can be asked for by its path.
+if not os.path.lexists(grid.path("figures")):
+
+    rule figures_folder:
+        input:
+            rules.render.output.page,
+        output:
+            update(directory(grid.path("figures"))),
+        log:
+            grid.path(".rematlab", "logs", "figures_folder.log"),
+        localrule: True
+        conda:
+            "../envs/shell.yaml"
+        shell:
+            "mkdir -p -- {output:q} 2> {log:q}"
 
 
 # A job of its own, since Snakemake would delete the report of a job that fails.

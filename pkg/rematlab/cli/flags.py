@@ -1,7 +1,7 @@
 """Every setting of a cell as a flag, for the commands that work on one cell."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import typer
@@ -77,11 +77,14 @@ def policy_source(policy: str) -> Source:
     return _source({"policies": policy})
 
 
-def assumed(cell: Cell, **instead: str) -> str:
-    """Two lines with everything about a cell but its plan."""
+def assumed(cell: Cell, ignored: Collection[str] = (), **instead: str) -> str:
+    """Lines with everything about a cell but its plan. `ignored` settings get no value."""
 
     def listed(values: dict[str, Any]) -> str:
         return ", ".join(f"{key} {'unset' if v in (None, '') else v}" for key, v in values.items())
 
-    settings = cell.settings() | instead
-    return f"Model:    {listed(model_to_dict(cell.model))}\nSettings: {listed(settings)}"
+    settings = {key: v for key, v in (cell.settings() | instead).items() if key not in ignored}
+    lines = [f"Model:    {listed(model_to_dict(cell.model))}", f"Settings: {listed(settings)}"]
+    if ignored:
+        lines.append(f"The model takes no {', '.join(ignored)}.")
+    return "\n".join(lines)

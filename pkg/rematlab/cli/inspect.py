@@ -15,6 +15,10 @@ from rematlab.spec.units import format_bytes, format_seconds
 MAX_TENSORS = 25
 
 
+def _ignored(facts: dict[str, Any]) -> list[str]:
+    return facts["ignored"].split(", ") if facts["ignored"] else []
+
+
 def _facts(cell: Cell, with_jaxpr: bool) -> dict[str, Any]:
     from rematlab.measure.compiling import analyse, without_recomputation
     from rematlab.measure.flops import live
@@ -25,6 +29,7 @@ def _facts(cell: Cell, with_jaxpr: bool) -> dict[str, Any]:
     row, saved, _, jaxpr = analyse(program)
     plain = without_recomputation(program)
     facts = settings_row(cell) | row
+    facts |= dict.fromkeys(_ignored(facts))
     if "saved_bytes" in row:
         with plain.tracing():
             every = Parts(plain).saved(plain.cell.plan)
@@ -66,9 +71,7 @@ def _print_tensors(title: str, tensors: list[dict[str, Any]]) -> None:
 
 
 def _print(cell: Cell, facts: dict[str, Any]) -> None:
-    print(f"{assumed(cell)}\nPlan:     {facts['plan']}")
-    if facts["ignored"]:
-        print(f"The model takes no {facts['ignored']}.")
+    print(f"{assumed(cell, _ignored(facts))}\nPlan:     {facts['plan']}")
     print(f"Compiled for {facts['device_kind']} with JAX {facts['jax_version']}.\n")
     parts = [
         ("parameters", "param_bytes", f"counted: {facts['params']:,} in the model"),

@@ -1,6 +1,7 @@
 """`rematlab plan`: the fastest plan that fits, in forms that can be used."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -11,15 +12,17 @@ import yaml
 from rematlab.cli.flags import assumed
 from rematlab.cli.run import portable
 from rematlab.cli.terminal import print_table
-from rematlab.cli.with_jax import jax_for
+from rematlab.cli.with_jax import jax_for, settings_not_taken
 from rematlab.measure.host import keep_freed_memory
 from rematlab.results import files
+from rematlab.results.ownership import Output
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import DEFAULT_AXES, Source
 from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.units import count_of, format_bytes, format_seconds
 
 NAMED = [*DEFAULT_AXES["policies"], "minimal_with_context", "sqrt", "minimum_memory"]
+_FRONTIER_PLAN = re.compile(r"auto_[1-9]\d?\.yaml")
 
 
 def _say(line: str) -> None:
@@ -62,13 +65,23 @@ def _explain(cell: Cell, planned: Any) -> None:
             print(f"\n# Not in {name}: {error}.")
 
 
+def _check_output(output: Path, question: str) -> None:
+    if output.exists() and output.is_dir() != (question == "frontier"):
+        raise InputError(f"-o: {output} must be a {'file' if output.is_dir() else 'folder'}")
+    if question == "frontier":
+        # How many plans there are is known only after the search.
+        plans = sorted(filter(_FRONTIER_PLAN.fullmatch, files.names_in(output)))
+        Output(output, "plan").check(["config.yaml", *plans])
+    else:
+        Output(output.parent, "plan").check([output.name])
+
+
 def _write_frontier(points: list[Any], source: Source, folder: Path) -> None:
     plans = [point.plan.replace(name=f"auto {n}") for n, point in enumerate(points, 1)]
     names = [f"auto_{n}.yaml" for n in range(1, len(plans) + 1)]
-    for plan, name in zip(plans, names, strict=True):
-        files.write_text(folder / name, plan.to_yaml())
-    config = portable(source) | {"policies": NAMED + names}
-    files.write_text(folder / "config.yaml", yaml.safe_dump(config, allow_unicode=True))
+    texts = {name: plan.to_yaml() for plan, name in zip(plans, names, strict=True)}
+    config = yaml.safe_dump(portable(source) | {"policies": NAMED + names}, allow_unicode=True)
+    Output(folder, "plan").write(texts | {"config.yaml": config})
     command = shlex.join(map(str, ["rematlab", "run", folder / "config.yaml", "-o", folder]))
     _say(f"To draw these plans over the named policies: {command}")
 
@@ -77,14 +90,14 @@ def plan_cell(
     cell: Cell, source: Source, question: str, output: Path | None, as_json: bool
 ) -> None:
     """Answer `fastest`, `largest_batch` or `frontier`."""
-    if output and output.exists() and output.is_dir() != (question == "frontier"):
-        raise InputError(f"-o: {output} must be a {'file' if output.is_dir() else 'folder'}")
+    if output:
+        _check_output(output, question)
     open_settings = {"batch_size": "to be found"} if question == "largest_batch" else {}
-    (_say if as_json else print)(assumed(cell, **open_settings))
     keep_freed_memory()
     with jax_for(cell):
         from rematlab.planner import planning
 
+        (_say if as_json else print)(assumed(cell, settings_not_taken(cell), **open_settings))
         answer = getattr(planning, question)(cell, _say)
     if question != "frontier":
         print(json.dumps(_as_dict(answer), indent=2)) if as_json else _explain(cell, answer)
@@ -96,4 +109,4 @@ def plan_cell(
     if output and question == "frontier":
         _write_frontier(answer, source, output)
     elif output:
-        files.write_text(output, answer.plan.to_yaml())
+        Output(output.parent, "plan").write({output.name: answer.plan.to_yaml()})

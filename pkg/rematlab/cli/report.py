@@ -1,70 +1,66 @@
 """`rematlab report`: the page, and a short table of the answer."""
 
-import ast
+import os
 from pathlib import Path
 
-import pandas as pd
-
+from rematlab.cli.selection import select
 from rematlab.cli.terminal import print_table
-from rematlab.report.page import FORMATS, write_report
+from rematlab.report.gallery import drawings
+from rematlab.report.page import Selection, check_report, is_filtered, write_report
 from rematlab.results import files
 from rematlab.results.answer import answers
 from rematlab.results.collect import write_tables
-from rematlab.results.runs import Tables, merged, read_run
-from rematlab.spec.errors import InputError, located, quote, unknown
+from rematlab.results.runs import merged, read_run
+from rematlab.spec.errors import InputError, located, unknown
 from rematlab.spec.units import format_bytes
 
 MAX_PRINTED = 12
 
 
-def select(summary: pd.DataFrame, where: str) -> pd.DataFrame:
-    """The rows for which a comparison of columns holds. Calls and attributes are refused."""
-    remedy = "Compare columns, as in \"model == 'vit_t' and devices > 1\""
-    try:
-        for node in ast.walk(ast.parse(where.strip(), mode="eval")):
-            if isinstance(node, ast.Call | ast.Attribute | ast.Subscript):
-                raise InputError(f"{quote(where)} is more than a comparison. {remedy}")
-            if isinstance(node, ast.Name) and node.id not in summary:
-                raise InputError(f"{quote(node.id)} is not a column; text needs quotes. {remedy}")
-        chosen = summary.eval(where.strip(), engine="python")
-    except InputError:
-        raise
-    except (SyntaxError, TypeError, ValueError, NotImplementedError) as error:
-        raise InputError(f"{quote(where)}: {error}. {remedy}") from None
-    if not pd.api.types.is_bool_dtype(chosen):
-        raise InputError(f"{quote(where)} is not true or false for each cell. {remedy}")
-    if not chosen.any():
-        raise InputError(f"{quote(where)} matches none of the {len(summary)} cells. Loosen it")
-    return summary[chosen]
+def _holds_a_run(folder: Path) -> bool:
+    cell_files = (folder / files.CELLS).glob(f"*/{files.CELL_FILE}")
+    return (folder / files.STATE).exists() or any(cell_files)
 
 
-def _tables(folders: list[Path], output: Path | None) -> Tables:
+def _other_folder(folders: list[Path], output: Path | None) -> Path | None:
+    """The folder that gets a copy of the tables, unless the report stays with its one run."""
     if len(folders) > 1 and output is None:
         raise InputError("-o: missing. Name a folder for the merged report")
     if output is None or (len(folders) == 1 and output.resolve() == folders[0].resolve()):
-        return read_run(folders[0])
-    if (output / files.STATE).exists() or output.resolve() in map(Path.resolve, folders):
+        return None
+    if _holds_a_run(output) or output.resolve() in map(Path.resolve, folders):
         raise InputError(f"-o: {output} holds a run of its own. Name another folder")
-    tables = merged(folders) if len(folders) > 1 else read_run(folders[0])
-    write_tables(tables, output)
-    return tables
+    return output
+
+
+def _place_for_filtered(folder: Path) -> Path:
+    """Beside the folder's full report, if it has one or is to get one from a run."""
+    page = folder / files.PAGE
+    is_taken = os.path.lexists(page) and not (page.is_file() and is_filtered(page))
+    return folder / files.FILTERED if is_taken or _holds_a_run(folder) else folder
 
 
 def report_folders(
     folders: list[Path], output: Path | None, where: str | None, image_format: str
 ) -> None:
     """Write the report, and print the answer and the report's path."""
-    if image_format.lower() not in FORMATS:
-        raise InputError(f"--format: {unknown('format', image_format, FORMATS)}")
-    tables, folder = _tables(folders, output), output or folders[0]
-    summary = tables["summary"].to_pandas()
+    if image_format.lower() not in files.FIGURE_FORMATS:
+        raise InputError(f"--format: {unknown('format', image_format, files.FIGURE_FORMATS)}")
+    other = _other_folder(folders, output)
+    tables = merged(folders) if len(folders) > 1 else read_run(folders[0])
+    summary, folder, selection = tables["summary"].to_pandas(), other or folders[0], None
     if summary.empty:
         raise InputError(f"{folder}: the summary has no cells. Run a grid first")
     if where:
+        selection = Selection(where, len(summary), folder)
+        folder = other or _place_for_filtered(folder)
         with located("--where"):
-            summary = select(summary, where)
+            summary = select(summary, where).reset_index(drop=True)
     timeline = tables["timeline"].to_pandas() if "timeline" in tables else None
-    path = write_report(summary, folder, image_format.lower(), timeline)
+    if other:
+        check_report(other, drawings(summary, timeline, other), image_format.lower())
+        write_tables(tables, other)
+    path = write_report(summary, folder, image_format.lower(), timeline, selection)
     advice = answers(summary)
     rows = []
     for answer in advice[:MAX_PRINTED]:
@@ -80,4 +76,6 @@ def report_folders(
     print(f"\nCells: {counts}; on {kinds}; {summary['warnings'].notna().sum()} with warnings.")
     if unfinished := summary["missing"].notna().sum():
         print(f"The run is unfinished: {unfinished} cells have jobs to come.")
+    if selection:
+        print(f"Filtered: {len(summary)} of {selection.total} cells.")
     print(f"Report: {path.absolute()}")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rematlab.measure.supervisor import cell_environment
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
+from rematlab.spec.model import UserModel
 
 
 @contextmanager
@@ -28,3 +29,14 @@ def jax_for(cell: Cell, is_rank: bool = False) -> Iterator[None]:
         if shown := user_traceback(error, cell):
             raise InputError(shown.rstrip()) from None
         raise
+
+
+def settings_not_taken(cell: Cell) -> list[str]:
+    """The settings that mean nothing to a user's model. It runs their file, so call it with JAX."""
+    from rematlab.models.build import workload_of
+    from rematlab.models.user import ignored_settings
+
+    if not isinstance(cell.model, UserModel):
+        return []
+    has_optimizer = workload_of(cell).optimizer is not None
+    return ignored_settings(cell) + (["optimizer"] if has_optimizer else [])

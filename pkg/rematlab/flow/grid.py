@@ -6,17 +6,19 @@ records, which a kill can leave half written.
 """
 
 import functools
+import itertools
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 from rematlab.flow.convergence import runs_of
+from rematlab.flow.damage import is_cut_short, outdated_files
 from rematlab.flow.fingerprint import as_word, digest, fingerprint
-from rematlab.results import files
+from rematlab.results import files, schema
 from rematlab.results.runs import MANIFEST_VERSION
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Config
+from rematlab.spec.paths import path_from
 from rematlab.spec.plan import AUTO
 
 
@@ -32,6 +34,7 @@ class Grid:
         tries: On a cluster, how often a job is submitted at most. None where jobs run here.
         records: The file that each step makes in a cell's folder: a stage, or `time-ROUND`.
         forced: The stages whose records do not count, since the user wants them made again.
+        markers: The folder of the jobs' markers. It is not one that a killed run left.
     """
 
     def __init__(
@@ -39,7 +42,7 @@ class Grid:
     ) -> None:
         """A cluster's job gives the run's manifest, since the config may have changed since."""
         self.options, self.tries = config.options, tries
-        self.output = Path(config.options.output).expanduser()
+        self.output = path_from(config.options.output)
         code = fingerprint("compile") if config.cells else ""
         codes = {False: code, True: code + fingerprint("plan")}
         self.cells = {_folder_name(cell, codes[cell.plan == AUTO]): cell for cell in config.cells}
@@ -54,8 +57,16 @@ class Grid:
         listing = {"version": MANIFEST_VERSION, "cells": list(self.cells)}
         listing |= {"check": check.get("check"), "rounds": list(rounds.values())}
         self._tables = digest(json.dumps(listing), fingerprint("collect"))
+        self.markers = self.output / files.STATE / "jobs" / self._marker_folder(manifest)
         how = {"options": self.options.model_dump(), "tries": tries, "names": names}
-        self.manifest_text = json.dumps(listing | how | {"stamp": self._tables, "runs": self.runs})
+        how |= {"stamp": self._tables, "runs": self.runs, "markers": self.markers.name}
+        self.manifest_text = json.dumps(listing | how)
+
+    def _marker_folder(self, manifest: dict[str, Any] | None) -> str:
+        if manifest:
+            return manifest.get("markers", "0")
+        left = files.names_in(self.output / files.STATE / "jobs")
+        return next(name for name in map(str, itertools.count()) if name not in left)
 
     def path(self, *parts: str) -> str:
         """A path in the results folder."""
@@ -86,16 +97,33 @@ class Grid:
         return files.STAGES[0 if cell.plan == AUTO else 1 : 2 if cell.target else None]
 
     @functools.cached_property
+    def outdated(self) -> dict[str, set[str]]:
+        """The files of each cell that a run sets aside, when this is first asked."""
+        how = self.records.values(), self.forced, self.options
+        return {name: outdated_files(self.output / files.CELLS / name, *how) for name in self.cells}
+
+    @functools.cached_property
+    def damaged_tables(self) -> list[str]:
+        """The names of the run's tables that are cut short, when this is first asked."""
+        names = (f"{name}.parquet" for name in schema.TABLES)
+        return [name for name in names if is_cut_short(self.output / name)]
+
+    def is_outdated(self, kind: str) -> bool:
+        """Whether the `tables` or the `report` must be made again, whatever their stamp says."""
+        if kind == "tables":
+            return bool(self.missing or self.damaged_tables)
+        return not (self.output / files.FIGURES).is_dir()
+
+    @functools.cached_property
     def missing(self) -> dict[str, list[str]]:
         """The steps that each unfinished cell lacks, when this is first asked."""
         steps = [(step, files.stage_of(record), record) for step, record in self.records.items()]
         missing = {}
         for name in self.cells:
-            present, own = files.names_in(self.output / files.CELLS / name), self.stages(name)
+            present = files.names_in(self.output / files.CELLS / name) - self.outdated[name]
+            own = self.stages(name)
             missing[name] = [
-                step
-                for step, stage, record in steps
-                if stage in own and (record not in present or stage in self.forced)
+                step for step, stage, record in steps if stage in own and record not in present
             ]
         return {name: lacking for name, lacking in missing.items() if lacking}
 

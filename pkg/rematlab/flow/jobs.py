@@ -27,7 +27,7 @@ class Jobs:
     """What the rules ask about a job. Its wildcards are `bundle`, and `round` if it is timed."""
 
     def __init__(self, grid: Grid) -> None:
-        self._grid, self._folder = grid, grid.output / files.STATE / "jobs"
+        self._grid, self._folder = grid, grid.markers
         self._host, self._cluster = Host(), Cluster(grid.options)
         self._request = functools.cache(self._cluster_request)
 
@@ -53,7 +53,7 @@ class Jobs:
 
     def clear(self) -> None:
         """Remove the markers."""
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._folder.parent, ignore_errors=True)
 
     def marker(self, step: str, bundle: str = "{bundle}") -> str:
         """A job's output; by default a pattern for any bundle."""
@@ -67,6 +67,14 @@ class Jobs:
             for bundle, steps in self._steps.items()
             if step in steps
         ]
+
+    def outdated(self, kind: str) -> list[str]:
+        """The marker that has the `tables` or the `report` made again, if they must be."""
+        return [self.marker(f"outdated-{kind}", "run")] if self._outdated[kind] else []
+
+    @functools.cached_property
+    def _outdated(self) -> dict[str, bool]:
+        return {kind: self._grid.is_outdated(kind) for kind in ("tables", "report")}
 
     def after(self, stage: str) -> Callback:
         """A job's input: the last earlier stage that its bundle still needs."""

@@ -5,60 +5,70 @@ import time
 from pathlib import Path
 
 from rematlab.flow.grid import Grid
-from rematlab.results import files, schema
+from rematlab.results import files
+from rematlab.results.forms import is_remnant
+from rematlab.results.ownership import Output, check_folder, in_the_way
 
-_PARQUET_END = b"PAR1"
-
-
-def _is_cut_short(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(os.fstat(file.fileno()).st_size - len(_PARQUET_END), len(_PARQUET_END)))
-        return file.read() != _PARQUET_END
+# Beside its record and log.
+_ALSO_WRITTEN = {"plan": [files.PLAN], "compile": [files.RESIDUALS, files.TIMELINE, files.JAXPR]}
 
 
-def _archive(path: Path, output: Path) -> None:
-    archived = output / files.ARCHIVE / path.relative_to(output)
+def _check_cell(grid: Grid, name: str) -> None:
+    """Refuse if a cell's jobs would replace a file of the user's, or this module move one."""
+    folder = grid.output / files.CELLS / name
+    check_folder(folder)
+    steps = grid.missing.get(name, ())
+    names = {file for step in steps for file in _ALSO_WRITTEN.get(step, ())} | grid.outdated[name]
+    Output(folder).check(sorted(n for n in names if n != files.INTERRUPTED and n[-4:] != ".log"))
+    path = folder / files.CELL_FILE
+    if os.path.lexists(path):
+        if not path.is_file():
+            raise in_the_way(path)
+        content, text = path.read_bytes(), grid.cells[name].to_json().encode()
+        is_cut_short = text.startswith(content) or is_remnant(content)
+        if content != text and (path.is_symlink() or not is_cut_short):
+            raise in_the_way(path)
+
+
+def _set_aside(grid: Grid, name: str) -> None:
+    folder, archive = grid.output / files.CELLS / name, grid.output / files.ARCHIVE / files.CELLS
+    now, outdated = time.time_ns(), grid.outdated[name]
+    # The mark goes last, so that a kill leaves a cell that is still to be tried again.
+    for file in sorted(outdated, key=lambda file: file == files.INTERRUPTED):
+        if files.INTERRUPTED in outdated:
+            _move(folder / file, archive / f"{name}-{now}" / file)
+        else:
+            _move(folder / file, archive / name / f"{file}-{now}")
+
+
+def _move(path: Path, archived: Path) -> None:
     archived.parent.mkdir(parents=True, exist_ok=True)
-    path.rename(archived.with_name(f"{path.name}-{time.time_ns()}"))
-
-
-def _deserves_retry(folder: Path, grid: Grid) -> bool:
-    marker = folder / files.INTERRUPTED
-    if not marker.exists():
-        return False
-    cause = marker.read_text()
-    return grid.options.retry or (cause[:1].isdigit() and float(cause) < grid.options.timeout_s)
-
-
-def _to_make_again(folder: Path, grid: Grid) -> list[Path]:
-    present = files.names_in(folder)
-    names = {name for name in present if name.endswith(".parquet") and _is_cut_short(folder / name)}
-    # The compile stage writes these and the jaxpr, unless it fails.
-    tables = {files.RESIDUALS, files.TIMELINE}
-    if present & {*tables, files.JAXPR} and not tables <= present - names:
-        names.add(files.COMPILED)
-    names |= {name for name in grid.records.values() if files.stage_of(name) in grid.forced}
-    return [folder / name for name in names & present]
+    path.rename(archived)
 
 
 def prepare(grid: Grid) -> None:
-    """Leave only whole files, and write the manifest and each cell's file."""
+    """Leave only whole files, and write the manifest and each cell's file.
+
+    Nothing changes if a file of the user's is in the way.
+    """
     output = grid.output
-    tables = (output / f"{name}.parquet" for name in schema.TABLES)
-    damaged = [path for path in tables if path.exists() and _is_cut_short(path)]
+    Output(output).check(grid.damaged_tables)
+    for name in grid.cells:
+        _check_cell(grid, name)
+    if grid.damaged_tables or any(grid.outdated.values()):
+        check_folder(output / files.ARCHIVE / files.CELLS)
+    # The tables are out of date from here on, even if this run never gets to them.
+    stamp = Path(grid.stamp("tables"))
+    for path in stamp.parent.glob("*"):
+        if path != stamp or grid.is_outdated("tables"):
+            path.unlink()
     for name, cell in grid.cells.items():
-        folder, text = output / files.CELLS / name, cell.to_json()
-        if _deserves_retry(folder, grid):
-            _archive(folder, output)
-        damaged += _to_make_again(folder, grid)
-        path = folder / files.CELL_FILE
+        _set_aside(grid, name)
+        path, text = output / files.CELLS / name / files.CELL_FILE, cell.to_json()
         if not path.exists() or path.read_bytes() != text.encode():
             # This file is checked at every start, so it need not wait for the disk.
-            folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
-    for path in damaged:
-        _archive(path, output)
-    if grid.missing:
-        # The tables are out of date from here on, even if this run never gets to them.
-        Path(grid.stamp("tables")).unlink(missing_ok=True)
+    for table in grid.damaged_tables:
+        _move(output / table, output / files.ARCHIVE / f"{table}-{time.time_ns()}")
     files.write_text(Path(grid.manifest), grid.manifest_text)

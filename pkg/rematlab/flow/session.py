@@ -1,23 +1,30 @@
-"""What happens when the Snakefile is read: validate the config, and claim the results folder."""
+"""Joins Snakemake: validates the config when the Snakefile is read, and claims the results folder
+when jobs are about to run."""
 
+import functools
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rematlab.flow import hooks
 from rematlab.flow.grid import Grid
 from rematlab.flow.jobs import Jobs
 from rematlab.flow.repair import prepare
 from rematlab.measure import host
 from rematlab.results import files
+from rematlab.results.collect import check_tables
+from rematlab.results.ownership import Output, check_folder
 from rematlab.results.runs import read_manifest
 from rematlab.spec.config import Config, Options, Source, load_config, load_options
 from rematlab.spec.errors import InputError, quote
+from rematlab.spec.paths import path_from
 
-_READ_ONLY = ("dryrun", "lint", "report", "dag", "rulegraph", "summary", "list_rules", "unlock")
 # Held until the process ends, however it ends.
 _LOCKS: dict[Path, FileLock] = {}
 
@@ -34,9 +41,14 @@ def _sources(workflow: Any, config: dict[str, Any]) -> list[Source]:
     return [*map(Source.file, named + given), *([Source("--config", typed)] if typed else [])]
 
 
+def _lock_path(output: Path) -> Path:
+    return (output / files.STATE / "lock").absolute()
+
+
 def claim(output: Path) -> None:
     """Refuse to run if another run is using this results folder."""
-    path = (output / files.STATE / "lock").absolute()
+    path = _lock_path(output)
+    check_folder(path.parent)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _LOCKS.setdefault(path, FileLock(path)).acquire(blocking=False)
@@ -56,7 +68,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 def _for_job(sources: list[Source]) -> Grid:
     """In a cluster's job. Reading the config again would be slow, and it may have changed."""
     output = load_options(sources, ["output"]).output
-    manifest = read_manifest(Path(output).expanduser())
+    manifest = read_manifest(path_from(output))
     return Grid(Config((), Options.parse(manifest["options"])), manifest["tries"], manifest)
 
 
@@ -89,14 +101,74 @@ def _open(workflow: Any, own_config: dict[str, Any]) -> tuple[Grid, Jobs]:
     grid.forced, jobs = _forced(workflow, command), Jobs(grid)
     if not command.get("verbose"):
         logging.getLogger("snakemake.logging").addFilter(_is_news)
-    if not (only_figures or any(map(command.get, _READ_ONLY))):
+    hooks.before_jobs(workflow, functools.partial(_start, grid, jobs))
+    hooks.before_deleting(workflow, functools.partial(_check_outputs, grid))
+    return grid, jobs
+
+
+@contextmanager
+def _exit_on_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        print(error, file=sys.stderr, flush=True)
+        # Snakemake would wrap any exception in a traceback, and exit with 1.
+        os._exit(2)
+
+
+@_exit_on_bad_input()
+def _check_outputs(grid: Grid) -> None:
+    Output(grid.output).check([*files.TABLES, files.PAGE])
+
+
+def _check_report(grid: Grid) -> None:
+    """Which figures a report has depends on the results, so this is about all that it may have."""
+    folder, names = grid.output / files.FIGURES, []
+    check_folder(folder)
+    has_curves = grid.options.convergence or (grid.output / files.CONVERGENCE).exists()
+    for path in sorted(folder.glob("*.png")):
+        if files.FIGURE_NAME.fullmatch(path.stem) and (has_curves or path.stem != "convergence"):
+            names.append(f"{files.FIGURES}/{path.name}")
+    Output(grid.output).check([files.PAGE, *names])
+
+
+@_exit_on_bad_input()
+def _start(grid: Grid, jobs: Jobs, written: set[str]) -> None:
+    """Ready the folder for jobs that write these files, which may be another workflow's."""
+    paths = set(map(Path, written))
+
+    def runs(rule: str) -> bool:
+        return grid.output / files.STATE / "logs" / f"{rule}.log" in paths
+
+    measures = not paths.isdisjoint(map(Path, jobs.markers()))
+    trains = any(grid.output / "convergence" / run / "done" in paths for run in grid.runs)
+    is_a_run = measures or trains or any(map(runs, ("tables", "render", "convergence")))
+    if is_a_run:
         claim(grid.output)
+    if runs("tables"):
+        check_tables(grid.output)
+    if runs("convergence"):
+        Output(grid.output).check([files.CONVERGENCE])
+    if trains:
+        check_folder(grid.output / "convergence")
+    if any(map(runs, ("render", "figures", "convergence"))):
+        _check_report(grid)
+    if measures or runs("tables"):
         prepare(grid)
         jobs.start()
-        needs_gpus = config.options.cluster_gpus if on_cluster else host.has_nvidia_gpu()
-        if needs_gpus and "jax-cuda" not in host.versions():
-            print("Warning: this JAX cannot use a GPU. Install jax[cuda13].", file=sys.stderr)
-    return grid, jobs
+    elif trains:
+        # A cluster's job reads it.
+        files.write_text(Path(grid.manifest), grid.manifest_text)
+    needs_gpus = grid.options.cluster_gpus if grid.tries else host.has_nvidia_gpu()
+    if (measures or trains) and needs_gpus and "jax-cuda" not in host.versions():
+        print("Warning: this JAX cannot use a GPU. Install jax[cuda13].", file=sys.stderr)
+
+
+def finish(grid: Grid, jobs: Jobs) -> None:
+    """End a run that succeeded. Without the lock, the markers may be another run's."""
+    if _lock_path(grid.output) in _LOCKS:
+        jobs.clear()
+    grid.print_answer()
 
 
 def _command_line() -> dict[str, Any]:
@@ -107,9 +179,5 @@ def _command_line() -> dict[str, Any]:
 
 def open_grid(workflow: Any, config: dict[str, Any]) -> tuple[Grid, Jobs]:
     """The grid that Snakemake was asked for. Bad input ends the process with one message."""
-    try:
+    with _exit_on_bad_input():
         return _open(workflow, config)
-    except InputError as error:
-        print(error, file=sys.stderr, flush=True)
-        # Snakemake would wrap any exception in a traceback, and exit with 1.
-        os._exit(2)

@@ -7,7 +7,8 @@ from pathlib import Path
 from rematlab.measure.supervisor import Job, supervise
 from rematlab.results import files
 from rematlab.results.cell_row import CellFiles
-from rematlab.results.collect import collect
+from rematlab.results.collect import check_tables, collect
+from rematlab.results.ownership import check_folder
 from rematlab.results.store import read_rows
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Options
@@ -21,6 +22,9 @@ def measure_cell(cell: Cell, options: Options) -> None:
     folder = output / files.CELLS / "cell"
     if folder.exists():
         raise InputError(f"{output}: already holds a cell. Name a new folder")
+    check_tables(output)
+    check_folder(folder)
+    check_folder(output / files.STATE)
     files.write_text(folder / files.CELL_FILE, cell.to_json())
     check = "check.parquet" if options.measure and not cell.target else None
     rounds = [f"time-{n + 1}.parquet" for n in range(options.rounds)] if check else []

@@ -17,11 +17,6 @@ from rematlab.results.store import read_table, with_columns
 
 PANELS_PER_FIGURE = 12
 MAX_PAGES = 2
-# How the names of our figures' files begin.
-KINDS = (
-    *("pareto", "memory_parts", "overhead", "growth", "predicted_memory"),
-    *("fits", "timeline", "frontier", "convergence"),
-)
 
 
 class Drawing(NamedTuple):

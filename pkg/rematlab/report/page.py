@@ -2,26 +2,49 @@
 
 import base64
 import functools
+import io
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import pandas as pd
 
-from rematlab.report.gallery import KINDS, Drawing, drawings
+from rematlab.report.gallery import Drawing, drawings
 from rematlab.results import files, stats
 from rematlab.results.answer import answers, describe, scenario_places, varying
+from rematlab.results.ownership import Output, check_folder
 from rematlab.results.parallel import mapped
 from rematlab.results.schema import FITS, SCENARIO
 from rematlab.spec.units import format_bytes, format_seconds
 
-FORMATS = ("png", "svg", "pdf")
 DPI = 120
+_FILTERED = b'<meta name="rematlab-filter"'
 
 
-def _save(folder: Path, suffixes: set[str], drawing: Drawing) -> None:
-    figure = drawing.draw()
+class Selection(NamedTuple):
+    """The comparison that chose a report's cells, of how many, and the folder of their tables."""
+
+    where: str
+    total: int
+    source: Path
+
+
+def _file(drawing: Drawing, suffix: str) -> str:
+    return f"{files.FIGURES}/{drawing.name}.{suffix}"
+
+
+def check_report(folder: Path, wanted: Iterable[Drawing], image_format: str) -> None:
+    """Refuse if something of the user's is in the way of the page, or of these figures."""
+    figures = [_file(one, suffix) for one in wanted for suffix in ("png", image_format)]
+    check_folder(folder / files.FIGURES)
+    Output(folder).check([files.PAGE, *figures])
+
+
+def _draw(suffixes: set[str], drawing: Drawing) -> dict[str, bytes]:
+    """The content of a figure's file in each format."""
+    figure, images = drawing.draw(), {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         # With a layout engine, saving would draw the figure twice.
@@ -30,22 +53,9 @@ def _save(folder: Path, suffixes: set[str], drawing: Drawing) -> None:
             engine.execute(figure)
         figure.set_layout_engine(None)
         for suffix in suffixes:
-            with files.replacing(folder / f"{drawing.name}.{suffix}") as scratch:
-                figure.savefig(scratch, format=suffix, dpi=DPI)
-
-
-def _write_figures(wanted: list[Drawing], folder: Path, image_format: str, cells: int) -> list[Any]:
-    """Returns each drawing with its PNG, as text."""
-    folder.mkdir(exist_ok=True)
-    suffixes = {"png", image_format}
-    mapped(functools.partial(_save, folder, suffixes), wanted, cells)
-    written = {f"{drawing.name}.{suffix}" for drawing in wanted for suffix in suffixes}
-    # A figure of ours that was not drawn again would show other data than the report.
-    for path in folder.iterdir():
-        if path.name.startswith(KINDS) and path.suffix[1:] in FORMATS and path.name not in written:
-            path.unlink()
-    images = ((folder / f"{drawing.name}.png").read_bytes() for drawing in wanted)
-    return [(one, base64.b64encode(png).decode()) for one, png in zip(wanted, images, strict=True)]
+            figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=DPI)
+            images[suffix] = buffer.getvalue()
+    return images
 
 
 def _caveats(summary: pd.DataFrame) -> list[str]:
@@ -98,16 +108,27 @@ def _context(summary: pd.DataFrame) -> dict[str, Any]:
     }
 
 
+def is_filtered(page: Path) -> bool:
+    """Whether this is a report of only some of a run's cells."""
+    with page.open("rb") as file:
+        return _FILTERED in file.read(1024)
+
+
 def write_report(
     summary: pd.DataFrame,
     folder: Path,
     image_format: str = "png",
     timeline: pd.DataFrame | None = None,
+    selection: Selection | None = None,
 ) -> Path:
     """Draw the figures into `folder/figures`, and write `folder/report.html`."""
     summary = summary.reset_index(drop=True)
-    wanted = list(drawings(summary, timeline, folder))
-    pictures = _write_figures(wanted, folder / "figures", image_format, len(summary))
+    wanted = list(drawings(summary, timeline, selection.source if selection else folder))
+    suffixes = {"png", image_format}
+    check_report(folder, wanted, image_format)
+    images = mapped(functools.partial(_draw, suffixes), wanted, len(summary))
+    drawn = list(zip(wanted, images, strict=True))
+    pictures = [(one, base64.b64encode(own["png"]).decode()) for one, own in drawn]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -116,6 +137,11 @@ def write_report(
         lstrip_blocks=True,
     )
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds}
-    page = environment.get_template("page.html").render(pictures=pictures, **_context(summary))
-    files.write_text(folder / "report.html", page)
-    return folder / "report.html"
+    template = environment.get_template("page.html")
+    page = template.render(pictures=pictures, selection=selection, **_context(summary))
+    figures = {_file(one, suffix): own[suffix] for one, own in drawn for suffix in own}
+    # A figure of ours that was not drawn again would show other data than the report.
+    present = [f"{files.FIGURES}/{name}" for name in files.names_in(folder / files.FIGURES)]
+    (folder / files.FIGURES).mkdir(parents=True, exist_ok=True)
+    Output(folder).write({**figures, files.PAGE: page}, remove=present)
+    return folder / files.PAGE

@@ -1,7 +1,6 @@
 """Joins each cell's records into the run's tables."""
 
 import hashlib
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rematlab.results import files, schema
 from rematlab.results.cell_row import CellFiles, cell_row
+from rematlab.results.ownership import Output, check_folder
 from rematlab.results.parallel import mapped
-from rematlab.results.store import Row, read_table, to_table, write_table
+from rematlab.results.store import Row, csv_text, parquet_bytes, read_table, to_table
 
 CELLS_PER_PART = 250
 
@@ -54,13 +53,21 @@ def tables_of(cells: Sequence[CellFiles]) -> dict[str, pa.Table]:
     return {name: pa.concat_tables(part[name] for part in made) for name in made[0]}
 
 
+def check_tables(output: Path) -> None:
+    """Refuse if something of the user's is in the way of the tables, or of their archive."""
+    Output(output).check(files.TABLES)
+    if (output / files.SUMMARY).exists():
+        check_folder(output / files.ARCHIVE)
+
+
 def write_tables(tables: dict[str, pa.Table], output: Path) -> None:
     """Write the tables and summary.csv, after archiving those that are there."""
+    check_tables(output)
     _archive(output)
     # The summary goes last, so that an interrupted job leaves the run visibly out of date.
-    _write_csv(output / "summary.csv", tables["summary"])
-    for name, table in reversed(tables.items()):
-        write_table(output / f"{name}.parquet", table)
+    contents = {f"{name}.parquet": parquet_bytes(table) for name, table in reversed(tables.items())}
+    # A table that these results lack would describe other cells than the summary.
+    Output(output).write({files.CSV: csv_text(tables["summary"]), **contents}, files.TABLES)
 
 
 def collect(cells: Sequence[CellFiles], output: Path) -> None:
@@ -76,19 +83,6 @@ def _archive(output: Path) -> None:
     if any((output / files.ARCHIVE).glob(f"*-{digest}/summary.parquet")):
         return
     written = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(summary.stat().st_mtime))
-    for path in (output / f"{name}.parquet" for name in reversed(schema.TABLES)):
-        if path.exists():
-            with files.replacing(
-                output / files.ARCHIVE / f"{written}-{digest}" / path.name
-            ) as copy:
-                shutil.copyfile(path, copy)
-
-
-def _write_csv(path: Path, summary: pa.Table) -> None:
-    def as_text(column: pa.ChunkedArray) -> Any:
-        # A spreadsheet would run a cell that starts like a formula.
-        is_text = pa.types.is_string(column.type)
-        return pc.replace_substring_regex(column, "^([=+@-])", r"'\1") if is_text else column
-
-    table = pa.table(list(map(as_text, summary.columns)), summary.column_names)
-    files.write_text(path, table.to_pandas(integer_object_nulls=True).to_csv(index=False))
+    paths = (output / f"{name}.parquet" for name in reversed(schema.TABLES))
+    copies = {path.name: path.read_bytes() for path in paths if path.exists()}
+    Output(output / files.ARCHIVE / f"{written}-{digest}").write(copies)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rematlab.results import schema
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
 from rematlab.spec.plan import Plan
@@ -14,6 +16,19 @@ from rematlab.spec.plan import Plan
 CELLS = "cells"
 ARCHIVE = "archive"
 STATE = ".rematlab"
+FIGURES = "figures"
+FILTERED = "filtered"
+
+SUMMARY = "summary.parquet"
+CSV = "summary.csv"
+TABLES = (*(f"{name}.parquet" for name in schema.TABLES), CSV)
+PAGE = "report.html"
+FIGURE_FORMATS = ("png", "svg", "pdf")
+# A figure's file, without its suffix.
+FIGURE_NAME = re.compile(
+    "(fits|frontier|pareto|memory_parts|timeline)(_2)?|overhead|predicted_memory|convergence"
+    f"|growth_({'|'.join(schema.SUMMARY)})"
+)
 
 MANIFEST = "manifest.json"
 CELL_FILE = "cell.json"
@@ -27,6 +42,9 @@ METRICS = "metrics.parquet"
 TOKENIZERS = "tokenizers.json"
 CONVERGENCE = "convergence.parquet"
 JAXPR = "jaxpr.txt"
+HLO = "hlo.txt"
+# What the planner found for a training run, in each setting.
+FOUND_PLANS = "auto.json"
 # Holds the time limit that a cell ran into, or another word for a fault that may pass.
 INTERRUPTED = "interrupted"
 
@@ -47,7 +65,7 @@ def names_in(folder: Path) -> set[str]:
     """Listing a folder gets past a network file system's memory that a file was missing."""
     try:
         return set(os.listdir(folder))  # noqa: PTH208
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return set()
 
 

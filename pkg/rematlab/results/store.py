@@ -30,10 +30,31 @@ def to_table(rows: Sequence[Row], columns: Mapping[str, Column]) -> pa.Table:
     return pa.Table.from_pylist(rows, pa.schema(fields, {VERSION_KEY: str(SCHEMA_VERSION)}))
 
 
+def parquet_bytes(table: pa.Table) -> bytes:
+    """A table as the content of a Parquet file."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table.replace_schema_metadata({VERSION_KEY: str(SCHEMA_VERSION)}), sink)
+    return sink.getvalue().to_pybytes()
+
+
+def csv_text(table: pa.Table) -> str:
+    """A table as the content of a CSV file."""
+    # Few readers of records need this, and it is slow to import.
+    import pyarrow.compute as pc
+
+    def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+        # A spreadsheet would run a cell that starts like a formula.
+        is_text = pa.types.is_string(column.type)
+        return pc.replace_substring_regex(column, "^([=+@-])", r"'\1") if is_text else column
+
+    escaped = pa.table(list(map(as_text, table.columns)), table.column_names)
+    return escaped.to_pandas(integer_object_nulls=True).to_csv(index=False)
+
+
 def write_table(path: Path, table: pa.Table) -> None:
     """Write a whole table, or leave the old one."""
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        pq.write_table(table.replace_schema_metadata({VERSION_KEY: str(SCHEMA_VERSION)}), file)
+    with replacing(path) as scratch:
+        scratch.write_bytes(parquet_bytes(table))
 
 
 def write_rows(path: Path, rows: Sequence[Row], columns: Mapping[str, Column]) -> None:
