@@ -7,17 +7,27 @@ import threading
 from pathlib import Path
 
 from rematlab.cli.flags import assumed, policy_source
-from rematlab.cli.with_jax import jax_for
+from rematlab.cli.with_jax import jax_for, settings_not_taken
+from rematlab.loop.stopping import Stop
 from rematlab.measure.host import keep_freed_memory
 from rematlab.measure.launch import die_with_launcher, launch
 from rematlab.measure.supervisor import cell_environment
+from rematlab.results.ownership import check_folder
 from rematlab.spec.config import Source
 from rematlab.spec.training import TrainConfig, load_training
 
 STOPPED = 128 + signal.SIGTERM
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def _end_at_once(number: int, frame: object) -> None:
+    """For Ctrl-C before the first step, or a second one. An exception would wait for a save."""
+    os.write(2, b"\nInterrupted, without saving. Earlier checkpoints are kept.\n")
+    os._exit(INTERRUPTED)
 
 
 def _launch_ranks(config: TrainConfig, output: Path) -> int:
+    check_folder(output)
     output.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-Pm", "rematlab", *sys.argv[1:]]
     variables = os.environ | cell_environment(config.cell)
@@ -31,24 +41,36 @@ def _launch_ranks(config: TrainConfig, output: Path) -> int:
 def train_command(path: Path, output: Path, policy: str | None) -> int:
     """Returns the exit code."""
     config = load_training(Source.file(path), policy_source(policy) if policy else None)
-    is_rank = "REMATLAB_MEETING" in os.environ
+    is_rank, stop = "REMATLAB_MEETING" in os.environ, Stop()
+    # A terminal signals the ranks too, but it is the launcher that counts.
+    signal.signal(signal.SIGINT, signal.SIG_IGN if is_rank else _end_at_once)
     if is_rank:
-        threading.Thread(target=die_with_launcher, daemon=True).start()
-    else:
-        print(assumed(config.cell), file=sys.stderr)
-        if config.cell.hosts > 1:
-            return _launch_ranks(config, output)
+        threading.Thread(target=die_with_launcher, args=[stop.set], daemon=True).start()
+    elif config.cell.hosts > 1:
+        return _launch_ranks(config, output)
     keep_freed_memory()
     with jax_for(config.cell, is_rank):
         from rematlab.loop.fit import run_training
         from rematlab.train import ranks
 
         ranks.join()
-        done = run_training(config, output)
+        if ranks.is_first():
+            # Text is cut to seq_len for any model.
+            ignored = settings_not_taken(config.cell)
+            ignored = [
+                name for name in ignored if name != "seq_len" or config.training.is_synthetic
+            ]
+            print(assumed(config.cell, ignored), file=sys.stderr)
+        done = run_training(config, output, stop=stop)
         stopped = done.step < config.training.steps
         if ranks.is_first():
             for name, value in done.metrics.items():
                 print(f"{name}: {value:.6g}")
             print(f"{'Stopped' if stopped else 'Done'} at step {done.step}: {output.absolute()}")
+            if stopped:
+                print("That step is saved. Repeat the command to resume.")
+            sys.stdout.flush()
         ranks.leave()
-    return STOPPED if stopped else 0
+    if not stopped:
+        return 0
+    return INTERRUPTED if stop.by_user else STOPPED

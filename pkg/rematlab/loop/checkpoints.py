@@ -1,5 +1,7 @@
-"""Checkpoints through Orbax. Each is a folder that exists whole or not at all."""
+"""Checkpoints through Orbax. Each is a folder with checksums, and exists whole or not at all."""
 
+import json
+import os
 import re
 import shutil
 from collections.abc import Collection
@@ -8,13 +10,29 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
 
+from rematlab.loop import checksums
+from rematlab.results import files
+from rematlab.results.ownership import check_folder, in_the_way
 from rematlab.spec.errors import InputError, quote
+from rematlab.train import ranks
 from rematlab.workload import Tree
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 FOLDER = "checkpoints"
-_NAME = re.compile(r"step-(\d+)")
+_NOTES = "_CHECKPOINT_METADATA"
+_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
+# A checkpoint has this suffix while it is written or deleted.
+_PARTIAL = ".rematlab-tmp"
+# The same, with the suffixes of Orbax and of release 0.1.
+_LEFTOVER = re.compile(
+    rf"{_NAME.pattern}(?P<ours>\{_PARTIAL})?(\.orbax-checkpoint-tmp(-\d+)?|\.deleted)?"
+)
+_ORBAX_ENTRY = re.compile(
+    rf"{_NOTES}|_METADATA|_sharding|array_metadatas|commit_success\.txt|d|manifest\.ocdbt"
+    r"|ocdbt\.process_\d+"
+)
 
 
 def path_of(run: Path, step: int) -> Path:
@@ -22,15 +40,32 @@ def path_of(run: Path, step: int) -> Path:
     return (run / FOLDER / f"step-{step:08d}").absolute()
 
 
+def _entries(run: Path) -> dict[int, Path]:
+    """Whatever has the name of a step's checkpoint."""
+    matches = map(_NAME.fullmatch, files.names_in(run / FOLDER))
+    return {int(match[1]): path_of(run, int(match[1])) for match in matches if match}
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return not {_NOTES, "manifest.ocdbt"}.isdisjoint(files.names_in(path))
+
+
 def steps_of(run: Path) -> list[int]:
     """The steps that have one, in order."""
-    matches = (_NAME.fullmatch(path.name) for path in (run / FOLDER).glob("step-*"))
-    return sorted(int(match[1]) for match in matches if match)
+    return sorted(step for step, path in _entries(run).items() if _is_checkpoint(path))
+
+
+def check_free(run: Path, steps: range) -> None:
+    """Refuse if something of the user's is where the checkpoint of one of these steps would be."""
+    check_folder(run / FOLDER)
+    for step, path in _entries(run).items():
+        if step in steps:
+            raise in_the_way(path)
 
 
 def find(path: Path) -> Path:
-    """A checkpoint's own folder, or the latest of a run's folder."""
-    if _NAME.fullmatch(path.name) and path.is_dir():
+    """A checkpoint's own folder, under any name, or the latest of a run's folder."""
+    if _is_checkpoint(path):
         return path.absolute()
     if not (steps := steps_of(path)):
         raise InputError(f"{path}: holds no checkpoint. Name the folder of a training run")
@@ -48,10 +83,23 @@ def _flat(tree: Tree) -> dict[str, Any]:
 
 def save(path: Path, tree: Tree, notes: dict[str, Any]) -> None:
     """Every rank calls this, and writes its own shards."""
+    partial = path.with_suffix(_PARTIAL)
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(
-            path, _flat(tree), custom_metadata={"version": CHECKPOINT_VERSION} | notes
-        )
+        all_notes = {"version": CHECKPOINT_VERSION} | notes
+        checkpointer.save(partial, _flat(tree), custom_metadata=all_notes, force=True)
+    _wait_for_ranks()
+    checksums.write(partial)
+    _wait_for_ranks()
+    if ranks.is_first():
+        if os.path.lexists(path):
+            raise in_the_way(path)
+        partial.rename(path)
+    _wait_for_ranks()
+
+
+def _wait_for_ranks() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("checkpoint")
 
 
 def read_notes(path: Path) -> dict[str, Any]:
@@ -59,18 +107,32 @@ def read_notes(path: Path) -> dict[str, Any]:
     try:
         with ocp.StandardCheckpointer() as checkpointer:
             notes: Any = checkpointer.metadata(path).custom_metadata
-        version = notes["version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        version = int(notes["version"])
+    except Exception as error:  # Orbax's errors have no common class.
         raise InputError(
             f"{path}: unreadable ({error}). Move it away to use an earlier one"
         ) from None
     if version > CHECKPOINT_VERSION:
         raise InputError(f"{path}: version {version} is from a newer rematlab. Upgrade")
+    if version != 1 or checksums.exist(path):
+        checksums.verify(path, only=[_NOTES])
     return notes
+
+
+def verify(path: Path) -> None:
+    """Refuse a checkpoint that has changed since it was saved. Every rank calls this.
+
+    One of version 1 has no checksums, and passes.
+    """
+    if checksums.exist(path):
+        checksums.verify(path)
+    # This refuses a later version that has lost its checksums.
+    read_notes(path)
 
 
 def restore(path: Path, shapes: Tree) -> Tree:
     """Some or all of what was saved, in the shardings of `shapes`, whatever it had before."""
+    verify(path)
     wanted = _flat(shapes)
     how = ocp.checkpoint_utils.construct_restore_args(wanted)
     try:
@@ -97,10 +159,37 @@ def check_match(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
             )
 
 
+def _has_only_orbax_entries(path: Path) -> bool:
+    return all(map(_ORBAX_ENTRY.fullmatch, files.names_in(path)))
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether this is a checkpoint that a run saved, with nothing added."""
+    if path.is_symlink():
+        return False
+    try:
+        if not checksums.exist(path):
+            notes = json.loads((path / _NOTES).read_bytes())["custom_metadata"]
+            return {"version", "identity"} <= set(notes) and _has_only_orbax_entries(path)
+        checksums.verify(path, only=[_NOTES])
+        saved = checksums.read(path)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    entries = (e for e in files.names_in(path) if not checksums.LIST_NAME.fullmatch(e))
+    return all(name in saved for entry in entries for name in checksums.files_in(path, entry))
+
+
+def _is_leftover(path: Path) -> bool:
+    match = _LEFTOVER.fullmatch(path.name)
+    if not (match and path.suffix and path.is_dir()) or path.is_symlink():
+        return False
+    return bool(match["ours"]) or _has_only_orbax_entries(path)
+
+
 def prune(run: Path, keep: Collection[int]) -> None:
-    """Delete all other checkpoints, and what interrupted saves left."""
-    for step in steps_of(run):
-        if step not in keep:
-            path_of(run, step).rename(path_of(run, step).with_suffix(".deleted"))
-    for path in (run / FOLDER).glob("step-*.*"):
+    """Delete our other checkpoints, and what interrupted saves left. The user's files stay."""
+    for path in filter(_is_leftover, list((run / FOLDER).glob("step-*"))):
         shutil.rmtree(path)
+    for path in (path_of(run, step) for step in steps_of(run) if step not in keep):
+        if _is_ours(path):
+            shutil.rmtree(path.rename(path.with_suffix(_PARTIAL)))

@@ -4,11 +4,9 @@ import contextlib
 import json
 import math
 import os
-import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,12 +22,18 @@ from rematlab.loop.evaluation import Evaluation, Metric
 from rematlab.loop.feed import Feed
 from rematlab.loop.metrics import Log
 from rematlab.loop.optimizer import norms
+from rematlab.loop.stopping import Stop, on_signals
 from rematlab.measure.flops import live
+from rematlab.measure.program import peak_bytes
 from rematlab.models.build import workload_of
 from rematlab.results import files
+from rematlab.results.ownership import Output, check_folder
+from rematlab.spec.cell import Cell
 from rematlab.spec.config import Source
-from rematlab.spec.errors import Diverged, InputError, located, unknown
+from rematlab.spec.errors import Diverged, InputError, NothingFits, located, unknown
+from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.training import TrainConfig, load_training
+from rematlab.spec.units import format_bytes
 from rematlab.train import ranks
 from rematlab.train.state import TrainState
 
@@ -49,18 +53,40 @@ class Trained:
 Callback = Callable[[Trained], object]
 
 
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """SIGTERM sets the event, in place of ending the process."""
-    asked = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield asked
-        return
-    before = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+def _holds_plan(folder: Path, plan: Plan) -> bool:
+    """Whether the folder's plan file already says this plan, as it does if the config names it."""
     try:
-        yield asked
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        return Plan.read(folder / files.PLAN) == plan
+    except InputError:
+        return False
+
+
+def _check_output(config: TrainConfig, folder: Path) -> None:
+    """Refuse if something of the user's is in the way of what the run may write."""
+    names = [files.JAXPR, files.HLO, files.TOKENIZERS, files.METRICS]
+    if config.cell.plan == AUTO:
+        names += [files.PLAN, files.FOUND_PLANS]
+    elif not _holds_plan(folder, config.cell.plan):
+        names.append(files.PLAN)
+    Output(folder, "train").check(names)
+    if config.training.tensorboard:
+        check_folder(folder / "tensorboard")
+    first = max(checkpoints.steps_of(folder), default=0) + 1
+    checkpoints.check_free(folder, range(first, config.training.steps + 1))
+
+
+def _check_limit(cell: Cell, executable: jax.stages.Compiled) -> None:
+    if not cell.memory_limit:
+        return
+    needed = peak_bytes(executable.memory_analysis())
+    if needed > cell.memory_limit:
+        raise NothingFits(
+            f"the policy {cell.plan.name} needs {format_bytes(needed)} per device, and "
+            f"memory_limit is {format_bytes(cell.memory_limit)}. Use `policy: auto`, a smaller "
+            "batch or a higher limit",
+            cell.plan,
+            needed,
+        )
 
 
 class Run:
@@ -90,21 +116,26 @@ class Run:
         )
         self.sets = list(self.data.eval_sets) if self.data else []
         self.ranked = self._ranked()
-        self.log = Log(folder, self.step, ranks.is_first(), self.training.tensorboard)
-        self.latest = {row["metric"]: row["value"] for row in self.log.rows}
         self.executable = program.traced.lower().compile()
+        _check_limit(program.cell, self.executable)
         if self.step:
             say(f"Resuming from step {self.step}.")
             self.state = checkpoints.restore(latest, program.step.state_shapes)
         else:
             self.state = setup.first_state(config, program)
+        self.log = Log(folder, self.step, ranks.is_first(), self.training.tensorboard)
+        self.latest = {row["metric"]: row["value"] for row in self.log.rows}
         if ranks.is_first():
-            files.write_text(folder / files.PLAN, program.cell.plan.to_yaml())
-            files.write_text(folder / files.JAXPR, f"{live(program.traced.jaxpr)}\n")
-            files.write_text(folder / "hlo.txt", self.executable.as_text() or "")
-            files.write_text(
-                folder / files.TOKENIZERS, json.dumps([one.saved for one in tokenizers])
-            )
+            texts = {
+                files.JAXPR: f"{live(program.traced.jaxpr)}\n",
+                files.HLO: self.executable.as_text() or "",
+                files.TOKENIZERS: json.dumps([one.saved for one in tokenizers]),
+            }
+            output, plan = Output(folder, "train"), program.cell.plan
+            if _holds_plan(folder, plan) and not output.owns(files.PLAN):
+                output.write(texts, theirs=[files.PLAN])
+            else:
+                output.write(texts | {files.PLAN: plan.to_yaml()})
             checkpoints.prune(folder, checkpoints.steps_of(folder))
         norms(self.state)  # Compiled now, so that it is not counted as training.
         self._unread: list[tuple[int, Any]] = []
@@ -190,7 +221,7 @@ class Run:
         if ranks.is_first():
             checkpoints.prune(self.folder, keep | set(filter(self.training.is_permanent, steps)))
 
-    def train(self, callbacks: Sequence[Callback], asked: threading.Event) -> Trained:
+    def train(self, callbacks: Sequence[Callback], asked: Stop) -> Trained:
         """Until the last step, or until a callback or a signal asks to stop."""
         training, alone = self.training, jax.process_count() == 1
         self._clock = self._flushed = time.perf_counter()
@@ -234,8 +265,10 @@ def run_training(
     callbacks: Sequence[Callback] = (),
     metrics: Mapping[str, Metric] | None = None,
     progress: bool = True,
+    stop: Stop | None = None,
 ) -> Trained:
-    """`fit`, for a config that is loaded."""
+    """`fit`, for a config that is loaded. Signals set `stop`, which has the run save and return."""
+    stop = stop or Stop()
     console = Console(
         file=sys.stderr,
         markup=False,
@@ -245,6 +278,7 @@ def run_training(
     )
     with contextlib.ExitStack() as stack:
         if ranks.is_first():
+            check_folder(folder / files.STATE)
             (folder / files.STATE).mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(folder / files.STATE / "lock", timeout=0))
@@ -252,6 +286,7 @@ def run_training(
                 raise InputError(
                     f"{folder}: another run is using it. Wait, or name another"
                 ) from None
+            _check_output(config, folder)
         run = Run(config, folder, metrics or {}, console.print)
         stack.callback(run.log.close)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -266,7 +301,8 @@ def run_training(
                 refresh=True,
             )
 
-        return run.train([show, *callbacks], stack.enter_context(_stop_requests()))
+        stack.enter_context(on_signals(stop))
+        return run.train([show, *callbacks], stop)
 
 
 def fit(
@@ -292,6 +328,12 @@ def fit(
 
     Raises:
         Diverged: If the loss or the weights stop being finite.
+        NothingFits: If the step needs more than `memory_limit`.
+        KeyboardInterrupt: After Ctrl-C, once a checkpoint is saved.
     """
     source = Source("config", config) if isinstance(config, Mapping) else Source.file(Path(config))
-    return run_training(load_training(source), Path(output), callbacks, metrics, progress)
+    stop = Stop()
+    done = run_training(load_training(source), Path(output), callbacks, metrics, progress, stop)
+    if stop.by_user:
+        raise KeyboardInterrupt(f"saved step {done.step} in {output}")
+    return done

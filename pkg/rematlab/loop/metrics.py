@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from rematlab.results import files, schema
-from rematlab.results.store import Row, read_rows, write_rows
+from rematlab.results.ownership import Output
+from rematlab.results.store import Row, parquet_bytes, read_rows, to_table
 from rematlab.spec.errors import InputError
 
 
@@ -33,12 +34,13 @@ class Log:
     def flush(self) -> None:
         """Write everything so far."""
         if self._writes:
-            write_rows(self._path, self.rows, schema.METRICS)
+            content = parquet_bytes(to_table(self.rows, schema.METRICS))
+            Output(self._path.parent, "train").write({files.METRICS: content})
         if self._board:
             self._board.flush()
 
     def close(self) -> None:
-        """The same, for the last time."""
+        """Write everything so far, and close TensorBoard's file."""
         self.flush()
         if self._board:
             self._board.close()

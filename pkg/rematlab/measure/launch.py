@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +19,7 @@ from rematlab.spec.cell import Cell
 POLL_S = 0.05
 # A shell, and srun, report death by a signal as this plus its number.
 _SIGNALLED = 128
+SAVING_FIRST = b"\nInterrupted: saving a checkpoint first. Ctrl-C again ends at once, without it.\n"
 
 
 def _lock_file(name: str) -> IO[str]:
@@ -105,6 +106,21 @@ def _terminate(workers: list[Any]) -> None:
         worker.terminate()
 
 
+def _pass_on_interrupt(workers: list[subprocess.Popen[bytes]], seen: list[int]) -> None:
+    """Has the first Ctrl-C ask the ranks to stop, through the pipe that srun hands to each."""
+    before = signal.getsignal(signal.SIGINT)
+
+    def interrupted(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, before)
+        seen.append(number)
+        os.write(2, SAVING_FIRST)
+        for pipe in filter(None, (worker.stdin for worker in workers)):
+            with suppress(OSError):
+                os.write(pipe.fileno(), b"\n")
+
+    signal.signal(signal.SIGINT, interrupted)
+
+
 def _wait(workers: list[Any], timeout_s: float) -> int:
     deadline = time.monotonic() + timeout_s
     while True:
@@ -131,13 +147,15 @@ def launch(
     """Run a command once for each of the cell's hosts. The first failure ends all, and is returned.
 
     The command must end when its standard input does, which is when this process ends. If
-    `patient`, SIGTERM is passed on and the ranks are waited for, so that they can save.
+    `patient`, SIGTERM and Ctrl-C are passed on and the ranks are waited for, so that they can
+    save.
     """
     meeting = folder / f".meeting-{uuid.uuid4().hex}"
     streams: Any = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log and subprocess.STDOUT}
     with ExitStack() as stack:
         stack.callback(meeting.unlink, missing_ok=True)
         workers = []
+        interrupts: list[int] = []
         for own_command, own_variables in _processes(command, variables, cell, meeting, with_srun):
             worker = stack.enter_context(
                 subprocess.Popen(own_command, env=own_variables, **streams)
@@ -149,10 +167,13 @@ def launch(
             # Slurm signals every task itself, and srun would answer a signal by killing them.
             told = [] if with_srun else workers
             signal.signal(signal.SIGTERM, lambda *_: _terminate(told))
-        return _wait(workers, timeout_s)
+            _pass_on_interrupt(workers, interrupts)
+        code = _wait(workers, timeout_s)
+        return -signal.SIGINT if interrupts and code == -signal.SIGTERM else code
 
 
-def die_with_launcher() -> None:
-    """For a thread of a launched process. Nothing is ever written to this pipe."""
-    os.read(sys.stdin.fileno(), 1)
+def die_with_launcher(on_interrupt: Callable[[], object] = lambda: None) -> None:
+    """For a thread of a launched process. The launcher writes to this pipe only on Ctrl-C."""
+    while os.read(sys.stdin.fileno(), 1):
+        on_interrupt()
     os._exit(1)
