@@ -93,6 +93,7 @@ if not os.path.lexists(grid.path("figures")):
 
     rule figures_folder:
         input:
+            jobs.outdated("report"),
             rules.render.output.page,
         output:
             update(directory(grid.path("figures"))),
