@@ -119,6 +119,42 @@ class Stack:
     unroll: bool = False
 
 
+@dataclass(frozen=True)
+class Original:
+    """What `from_model` keeps of the model that a Workload was made from.
+
+    Attributes:
+        examine: Given a batch's shapes, raises InputError if the workload would compute anything
+            else than the model.
+        loss: `loss(params, batch, ctx) -> (loss_sum, weight)` by a plain loop over the model's own
+            layers.
+        parts: The embed, stacks and head that `loss` stands for.
+        tree: `tree(outer, layers)` arranges trained arrays as the model's optimizer expects them.
+            `layers` has a tree for each layer; where the model stacks them, one for all. Any of
+            them may be None. If this is None, the optimizer sees the workload's own trees.
+        is_stacked: Whether the model itself stacks its layers' arrays.
+    """
+
+    examine: Callable[[Tree], None]
+    loss: Callable[[Tree, Tree, Context], tuple[jax.Array, jax.Array]]
+    parts: tuple[object, ...]
+    tree: Callable[[Tree, list[Tree]], Tree] | None
+    is_stacked: bool
+
+
+@dataclass
+class Checks:
+    """What is known of a workload's functions. A changed copy of the workload starts afresh.
+
+    Attributes:
+        built_in: The functions are ours, and the tests have checked them under every strategy.
+        results: By question, what earlier checks found.
+    """
+
+    built_in: bool = False
+    results: dict[object, Any] = dataclasses.field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     """A model and its loss, as pure functions.
@@ -137,6 +173,7 @@ class Workload:
             gathers them in it.
         optimizer: An Optax optimizer that the grid uses in place of its `optimizer` setting.
         logits: With the head's arguments. Evaluation needs it for accuracy and your own metrics.
+        original: Set by `from_model`.
     """
 
     init: Callable[[jax.Array], dict[str, Tree]]
@@ -149,3 +186,13 @@ class Workload:
     matrix_dtype: Any = None
     optimizer: Any = None
     logits: Callable[[Tree, Tree, Tree, Context], jax.Array] | None = None
+    original: Original | None = dataclasses.field(default=None, repr=False)
+    checks: Checks = dataclasses.field(
+        default_factory=Checks, init=False, repr=False, compare=False
+    )
+
+
+def original_of(workload: Workload) -> Original | None:
+    """The model that `from_model` made this of, unless one of its functions was replaced since."""
+    original, parts = workload.original, (workload.embed, workload.stacks, workload.head)
+    return original if original and original.parts == parts else None

@@ -13,10 +13,11 @@ from rematlab.loop.optimizer import averaged_params, on_device
 from rematlab.measure.program import Program
 from rematlab.remat.chunks import map_chunks, with_chunks
 from rematlab.spec.errors import InputError
+from rematlab.train.loopable import loopable
 from rematlab.train.mesh import LOGICAL_RULES
-from rematlab.train.passes import stack_contexts
+from rematlab.train.passes import first_context, stack_contexts
 from rematlab.train.state import TrainState
-from rematlab.train.update import first_context, microbatch_count
+from rematlab.train.update import microbatch_count
 from rematlab.workload import Tree, Workload
 
 Metric = Callable[[jax.Array, Tree], jax.Array]
@@ -53,6 +54,7 @@ class Evaluation:
             raise InputError(
                 "metrics: this workload has no `logits` to compute them from. Add that"
             )
+        workload = loopable(workload)
         cell, self._mesh = program.cell, program.step.batch_sharding.mesh
         stacks = tuple(
             dataclasses.replace(s, block=with_chunks(s.block, cell.plan.mlp_chunks))

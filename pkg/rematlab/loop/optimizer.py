@@ -9,6 +9,7 @@ import optax
 from rematlab.remat.trees import with_floats
 from rematlab.spec.training import Training
 from rematlab.train.adasum import adasum
+from rematlab.train.optimizer import stacked
 from rematlab.train.state import TrainState
 from rematlab.workload import Tree
 
@@ -116,7 +117,6 @@ def averaged_params(params: Tree, opt_state: Tree) -> Tree:
     found = [node.weights for node in _find(opt_state, Average)]
     if len(found) > 1:
         average = {"outer": found[0], "stacks": tuple(found[1:])}
-    else:  # Under global clipping, every layer has leaves of its own.
-        stacks = (jax.tree.map(lambda *x: jnp.stack(x), *layers) for layers in found[0]["stacks"])
-        average = {"outer": found[0]["outer"], "stacks": tuple(stacks)}
+    else:  # The optimizer gets all layers at once.
+        average = stacked(found[0])
     return with_floats(params, average)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from rematlab.jaxprs import equations
 from rematlab.measure.collectives import transfers
 from rematlab.measure.compiler import Compiled, compile_traced
 from rematlab.measure.environment import environment_row, environment_warnings
-from rematlab.measure.flops import Uncountable, equations, live, matmul_flops
+from rematlab.measure.flops import Uncountable, live, matmul_flops
 from rematlab.measure.hlo import Module
 from rematlab.measure.program import Program, peak_bytes
 from rematlab.measure.residuals import Parts
@@ -18,11 +19,12 @@ from rematlab.measure.timeline import timeline
 from rematlab.models.attention import STAND_IN_SCOPE
 from rematlab.models.user import ignored_settings
 from rematlab.remat.rewrite import DOT_NAME
-from rematlab.remat.trees import floats
+from rematlab.remat.trees import floats, sum_dtype
 from rematlab.results.store import Row
 from rematlab.spec.errors import quote
 from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Plan
 from rematlab.spec.units import format_bytes
+from rematlab.train.update import microbatch_count
 
 # A policy counts as undone if the compiler delivers less than this share of the counted saving.
 UNDONE_BELOW = 0.25
@@ -63,12 +65,15 @@ def state_row(program: Program, plan: Plan | None = None) -> Row:
         layers = (_shard_bytes(stack) // n for stack, n in zip(tree["stacks"], depths, strict=True))
         return _shard_bytes(tree["outer"]) + max(layers)
 
+    gradient = floats(state.params)
+    if microbatch_count(plan, program.cell.batch_size // program.cell.batch_shards) > 1:
+        gradient = jax.tree.map(lambda x: x.update(dtype=sum_dtype(x.dtype)), gradient)
     return {
         "layers": sum(depths),
         "params": sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(state.params)),
         "param_bytes": size(state.params, plan.streamed),
         "optimizer_bytes": size(state.opt_state, plan.streamed),
-        "gradient_bytes": size(floats(state.params), plan.updates_in_backward),
+        "gradient_bytes": size(gradient, plan.updates_in_backward),
     }
 
 
@@ -85,6 +90,15 @@ def _unmatched(program: Program, parts: Parts) -> list[str]:
         f"layers[{index}] matched none of the {depth} layers"
         for index, rule in enumerate(plan.layers)
         if not rule.indices(depth)
+    ]
+
+
+def _keeping_nothing(program: Program, parts: Parts) -> list[str]:
+    plan = program.cell.plan
+    choices = {choice for stack in program.workload.stacks for choice in plan.choices(stack.layers)}
+    return [
+        f"the name {quote(name)} keeps nothing: the backward pass does not read that tensor"
+        for name in sorted({name for choice in choices for name in parts.idle_names(choice, plan)})
     ]
 
 
@@ -124,7 +138,7 @@ def _read_program(program: Program, compiled: Compiled) -> tuple[Row, list[Row]]
 
 
 def _ignored(program: Program) -> Row:
-    names = ignored_settings(program.cell) + ["optimizer"] * bool(program.workload.optimizer)
+    names = ignored_settings(program.cell) + ["optimizer"] * bool(program.given.optimizer)
     return {"ignored": ", ".join(names) or None}
 
 
@@ -145,7 +159,8 @@ def analyse(program: Program, compiled: Compiled | None = None) -> Analysis:
     plain, residuals = without_recomputation(program), []
     with program.tracing():
         parts = Parts(program)
-        warnings = environment_warnings(cell) + _unmatched(program, parts)
+        warnings = environment_warnings(cell) + program.warnings + _unmatched(program, parts)
+        warnings += _keeping_nothing(program, parts)
         # Under tensor parallelism only the compiler knows each device's part of a tensor.
         if cell.tensor_parallel == 1:
             residuals = parts.saved(cell.plan)

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.core import jaxprs_in_params
@@ -20,14 +19,6 @@ class Uncountable(ValueError):
 def live(closed_jaxpr: Any) -> Any:
     """The jaxpr without the equations that no output needs."""
     return dce_jaxpr(closed_jaxpr.jaxpr, True, instantiate=True)[0]
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, at any depth."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def matmul_flops(jaxpr: Any) -> float:
@@ -51,7 +42,14 @@ def own_flops(equation: Any) -> float:
         q, k = (var.aval.shape for var in equation.invars[:2])
         share = 0.5 if "CAUSAL" in str(params["mask_type"]) else 1
         return (5 if "bwd" in name else 2) * 2 * math.prod(q) * k[1] * share
-    if name in ("pallas_call", "ffi_call", "ragged_dot_general"):
+    if name == "ragged_dot_general":
+        # Each row meets one group's matrix, whichever side holds the groups.
+        numbers, (lhs, rhs) = params["ragged_dot_dimension_numbers"], equation.invars[:2]
+        (_, contracted), (_, batch) = numbers.dot_dimension_numbers
+        shared = {*contracted, *batch, *numbers.rhs_group_dimensions}
+        columns = (size for axis, size in enumerate(rhs.aval.shape) if axis not in shared)
+        return 2 * lhs.aval.size * math.prod(columns)
+    if name in ("pallas_call", "ffi_call"):
         raise Uncountable(f"cannot count the FLOPs of {name}")
     return 0
 

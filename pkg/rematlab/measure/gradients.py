@@ -1,32 +1,32 @@
-"""Checks that a cell computes the gradient of the plain step: stock layers, one device, no plan."""
+"""Checks that a cell computes the gradient of the plain step.
 
-import dataclasses
-import math
+For our own models that is stock layers on one device with no plan. For a user's, see own_model.py.
+"""
+
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from rematlab.measure.flops import equations, live
+from rematlab.jaxprs import dtypes_in, equations
+from rematlab.measure.flops import live
+from rematlab.measure.own_model import MAX_TRIES, Errors, OwnModelCheck
 from rematlab.measure.program import Program, peak_bytes
 from rematlab.models.build import workload_of
 from rematlab.remat.reversible import Reversing
-from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.schedule import Backward, Side
 from rematlab.remat.stack import make_schedule
 from rematlab.remat.store import Gradients
-from rematlab.remat.trees import zero_gradient
+from rematlab.remat.trees import relative_error, zero_gradient
 from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
 from rematlab.spec.model import ModelSpec
 from rematlab.spec.plan import Plan
 from rematlab.train import ranks
-from rematlab.train.passes import stack_contexts
-from rematlab.train.update import first_context
-from rematlab.workload import Tree, map_parts
+from rematlab.train.optimizer import with_optimizer
+from rematlab.train.passes import first_context, stack_contexts
+from rematlab.workload import Tree
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
@@ -38,46 +38,51 @@ KEEP_GRADIENT = optax.GradientTransformation(
 )
 
 
-def relative_error(actual: Tree, expected: Tree) -> float:
-    """One norm over the whole tree, since some leaves (the key's bias) are nothing but noise."""
-    difference = size = 0.0
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        difference, size = difference + np.square(a - b).sum(), size + np.square(b).sum()
-    return math.sqrt(difference / size) if size else math.nan
-
-
 def plain_cell(cell: Cell) -> Cell:
     """What a cell is checked against."""
     one_device = {"devices": 1, "sharding": "dp", "tensor_parallel": 1}
     return cell.replace(plan=Plan.named("none"), kernels="reference", **one_device)
 
 
-def _program(cell: Cell) -> Program:
-    """The cell's step, with the gradient as its optimizer's state and no randomness but ours."""
-    workload = dataclasses.replace(workload_of(cell), optimizer=KEEP_GRADIENT)
-    if cell.model.family == "user":
-        stacks = tuple(
-            dataclasses.replace(
-                stack,
-                block=map_parts(stack.block, without_randomness),
-                enter=stack.enter and without_randomness(stack.enter),
-            )
-            for stack in workload.stacks
+def _gradient(program: Program, step: jax.stages.Compiled) -> tuple[Tree, float]:
+    state, batch = program.inputs()
+    for _ in range(MAX_TRIES):
+        state, metrics = step(state, batch)
+        if not metrics.get("overflowed", False):
+            break
+        # The same step again, and so the same dropout, under the lower loss scale.
+        state = state.replace(step=state.step - 1)
+    return ranks.whole(state.opt_state), float(metrics["loss"])
+
+
+class BuiltInCheck:
+    """A cell's step and the plain one, each with the gradient as its optimizer's state.
+
+    Attributes:
+        program: The cell's step.
+        reference: The plain step, traced.
+    """
+
+    def __init__(self, cell: Cell) -> None:
+        self._plain, self.program = (
+            Program(one, with_optimizer(workload_of(one), KEEP_GRADIENT))
+            for one in (plain_cell(cell), cell)
         )
-        ends = {name: without_randomness(getattr(workload, name)) for name in ("embed", "head")}
-        workload = dataclasses.replace(workload, stacks=stacks, **ends)  # type: ignore[arg-type]
-    return Program(cell, workload)
+        self.reference = self._plain.traced
+
+    def errors(self, step: jax.stages.Compiled, reference: jax.stages.Compiled) -> Errors:
+        """Runs one step of the compiled `program`, and one of the compiled `reference`."""
+        expected = _gradient(self._plain, reference)
+        return Errors(*map(relative_error, _gradient(self.program, step), expected))
 
 
-def _primitives(program: Program) -> set[str]:
-    return {equation.primitive.name for equation in equations(live(program.traced.jaxpr))}
+def _is_random(traced: jax.stages.Traced) -> bool:
+    return any(one.primitive.name == "random_bits" for one in equations(live(traced.jaxpr)))
 
 
 def _tolerance(program: Program) -> float:
     """For the narrowest dtype in the step, since a user's model may choose its own."""
-    made = equations(program.traced.jaxpr.jaxpr)
-    dtypes = {str(getattr(var.aval, "dtype", "")) for equation in made for var in equation.outvars}
+    dtypes = dtypes_in(program.traced.jaxpr.jaxpr)
     return max(TOLERANCE.get(dtype, TOLERANCE["float32"]) for dtype in dtypes)
 
 
@@ -98,27 +103,21 @@ def _shrinking(cell: Cell) -> Iterator[Cell]:
             return
 
 
-def _fitting(cell: Cell, budget_bytes: int, capacity_bytes: int) -> list[tuple[Program, Any]]:
-    """Both steps, compiled, at the largest shape that fits; an empty list if there is none."""
+def _fitting(
+    cell: Cell, budget_bytes: int, capacity_bytes: int
+) -> tuple[BuiltInCheck | OwnModelCheck, jax.stages.Compiled, jax.stages.Compiled] | None:
+    """The check, its step and its reference, compiled at the largest shape that fits, if any."""
     shapes = list(_shrinking(cell))
     for shape in shapes:
         # A tight memory_limit shrinks the check, but never cancels one that the device can run.
         limit = capacity_bytes if shape is shapes[-1] else min(budget_bytes, capacity_bytes)
-        both = []
-        for one in (plain_cell(shape), shape):
-            program = _program(one)
-            step = program.traced.lower().compile()
-            if peak_bytes(step.memory_analysis()) > limit:
-                break
-            both.append((program, step))
-        else:
-            return both
-    return []
-
-
-def _gradient(program: Program, step: Any) -> tuple[Tree, float]:
-    state, metrics = step(*program.inputs())
-    return ranks.whole(state.opt_state), float(metrics["loss"])
+        check = OwnModelCheck(shape) if cell.model.family == "user" else BuiltInCheck(shape)
+        reference = check.reference.lower().compile()
+        if peak_bytes(reference.memory_analysis()) <= limit:
+            step = check.program.traced.lower().compile()
+            if peak_bytes(step.memory_analysis()) <= limit:
+                return check, step, reference
+    return None
 
 
 def reconstruction_error(program: Program) -> float:
@@ -145,16 +144,17 @@ def check_gradients(cell: Cell, budget_bytes: int, capacity_bytes: int) -> Row:
     """The summary's `grad_error` and `grad_check`, and the status `wrong` if it is too large."""
     # Accelerators round float32 matmuls to fewer bits by default, which would hide real errors.
     with jax.default_matmul_precision("highest" if cell.dtype == "float32" else None):
-        both = _fitting(cell, budget_bytes, capacity_bytes)
-        if not both:
+        if not (fitting := _fitting(cell, budget_bytes, capacity_bytes)):
             return {"warnings": "gradients not checked: the plain step fits at no shape"}
-        if "random_bits" in _primitives(both[0][0]):
+        check, step, reference = fitting
+        if _is_random(check.reference):
             return {
                 "warnings": "gradients not checked: the model's randomness cannot be turned off"
             }
-        (expected, expected_loss), (actual, loss) = (_gradient(*one) for one in both)
-        program = both[1][0]
-        row: Row = {"grad_error": relative_error(actual, expected), "grad_check": "full shape"}
+        errors, program = check.errors(step, reference), check.program
+        row: Row = {"grad_error": errors.gradient, "grad_check": "full shape"}
+        if errors.update is not None:
+            row["update_error"] = errors.update
         if cell.plan.schedule == "reversible":
             row["reconstruction_error"] = reconstruction_error(program)
     if (shape := program.cell) != cell:
@@ -165,12 +165,11 @@ def check_gradients(cell: Cell, budget_bytes: int, capacity_bytes: int) -> Row:
         }
         row["grad_check"] = "reduced shape: " + ", ".join(f"{k} {v}" for k, v in sizes.items() if v)
         row["warnings"] = f"gradients checked at a {row['grad_check']}"
-    if cell.model.family == "user" and "random_bits" in _primitives(Program(shape)):
+    if cell.model.family == "user" and _is_random(Program(shape).traced):
         row["grad_check"] += ", with the model's own dropout off"
     tolerance = _tolerance(program)
-    errors = {"gradient": row["grad_error"], "loss": relative_error(loss, expected_loss)}
-    for name, error in errors.items():
-        if not error <= tolerance:
+    for name, error in errors._asdict().items():
+        if error is not None and not error <= tolerance:
             reason = f"its {name} is off the plain step's by {error:.2g}; {tolerance:g} is allowed"
             return row | {"status": "wrong", "reason": reason}
     return row

@@ -16,6 +16,7 @@ _PLUGINS = (
     "nvidia-cudnn-cu12",
     "nvidia-cudnn-cu13",
 )
+_FLAG_PREFIXES = ("JAX_", "XLA_", "LIBTPU_", "NCCL_", "TF_GPU_ALLOCATOR", "NVIDIA_TF32_OVERRIDE")
 _NOT_FLAGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_TRACEBACK_FILTERING", "JAX_NUM_CPU_DEVICES")
 # Set for a small job that judges whether a cell would fit the node.
 WHOLE_NODE = "REMATLAB_WHOLE_NODE"
@@ -36,11 +37,11 @@ def versions() -> str:
 
 
 def flags() -> str:
-    """The environment variables that steer JAX and XLA."""
+    """The environment variables that steer JAX, XLA, their allocators and their libraries."""
     return " ".join(
         f"{key}={value}"
         for key, value in sorted(os.environ.items())
-        if value and (key == "XLA_FLAGS" or key.startswith("JAX_")) and key not in _NOT_FLAGS
+        if value and key.startswith(_FLAG_PREFIXES) and key not in _NOT_FLAGS
     )
 
 

@@ -4,13 +4,13 @@ Elementwise work and changes of shape are fused, as XLA does it: they cost nothi
 reduction or a loop needs their result, and then read their sources once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Var, jaxprs_in_params
 
-from rematlab.measure.flops import matmul_flops, own_flops, trips
+from rematlab.measure.flops import Uncountable, matmul_flops, own_flops, trips
 
 _VIEWS = {
     *("reshape", "squeeze", "transpose", "name", "sharding_constraint", "stop_gradient"),
@@ -48,9 +48,17 @@ def _on_host(var: Any) -> bool:
 
 
 class _Walk:
-    def __init__(self, count: float) -> None:
-        self.count = count
+    def __init__(self, count: float, at_least: bool) -> None:
+        self.count, self.at_least = count, at_least
         self.kernels: list[Kernel] = []
+
+    def _counted(self, count: Callable[[Any], float], what: Any, least: float) -> float:
+        try:
+            return count(what)
+        except Uncountable:
+            if self.at_least:
+                return least
+            raise
 
     def run(self, jaxpr: Any, inputs: Sequence[_Value], scope: str) -> list[_Value]:
         values = dict(zip(jaxpr.invars, inputs, strict=False))
@@ -91,7 +99,7 @@ class _Walk:
         bodies, written = list(jaxprs_in_params(equation.params)), sum(map(_bytes, outs))
         if name == "optimization_barrier":
             return inputs
-        if flops := own_flops(equation):
+        if flops := self._counted(own_flops, equation, 1):
             self.store(ins, inputs, scope)
             traffic, width = sum(map(_bytes, ins)) + written, ins[0].aval.dtype.itemsize
             self.kernels.append(Kernel(self.count, flops, traffic, scope, width))
@@ -129,9 +137,13 @@ class _Walk:
 
     def _control_flow(self, equation: Any, bodies: list[Any], scope: str) -> None:
         name = equation.primitive.name
-        body = max(bodies, key=lambda jaxpr: (matmul_flops(jaxpr), len(jaxpr.eqns)))
-        repeats = name == "scan" or (name == "while" and matmul_flops(body))
-        inner = _Walk(self.count * (trips(equation) if repeats else 1))
+        flops = [self._counted(matmul_flops, jaxpr, 1) for jaxpr in bodies]
+        body_flops, body = max(
+            zip(flops, bodies, strict=True), key=lambda p: (p[0], len(p[1].eqns))
+        )
+        repeats = name == "scan" or (name == "while" and body_flops)
+        times = self._counted(trips, equation, 1) if repeats else 1
+        inner = _Walk(self.count * times, self.at_least)
         outs = inner.run(body, [], scope)
         if name == "scan":
             # What is already in memory is copied into the stacked result.
@@ -146,9 +158,12 @@ class _Walk:
         self.kernels += inner.kernels
 
 
-def kernels(jaxpr: Any) -> Iterator[Kernel]:
-    """Raises Uncountable for a loop of unknown length."""
-    walk = _Walk(1)
+def kernels(jaxpr: Any, at_least: bool = False) -> Iterator[Kernel]:
+    """Raises Uncountable for a loop of unknown length, or an opaque kernel.
+
+    With `at_least`, such a loop counts as one trip, and such a kernel as its memory traffic.
+    """
+    walk = _Walk(1, at_least)
     outs = walk.run(jaxpr, [], "")
     scopes = {var: str(eqn.source_info.name_stack) for eqn in jaxpr.eqns for var in eqn.outvars}
     for scope in set(scopes.values()):

@@ -13,7 +13,7 @@ from rematlab.models.build import workload_of
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
 from rematlab.train.mesh import Devices
-from rematlab.train.optimizer import optimizer_of
+from rematlab.train.optimizer import optimizer_of, with_optimizer
 from rematlab.train.state import TrainState
 from rematlab.train.step import make_step
 from rematlab.workload import Tree, Workload
@@ -30,28 +30,40 @@ def peak_bytes(stats: Any, memory: str = "") -> int:
 
 
 class Program:
-    """Allocates nothing until `inputs` is called. A given workload replaces the cell's model."""
+    """Allocates nothing until `inputs` is called. A given workload replaces the cell's model.
+
+    Attributes:
+        given: That workload, or the cell's own.
+        workload: The same as the step runs it.
+        conditions: What holds of it on the cell's batches.
+        warnings: About conditions of the plan.
+    """
 
     def __init__(
         self, cell: Cell, workload: Workload | None = None, *, devices: Devices = None
     ) -> None:
         self.cell = cell
-        self.workload = workload or workload_of(cell)
+        self.given = workload or workload_of(cell)
+        complete = self.given
+        if complete.optimizer is None:
+            complete = with_optimizer(complete, optimizer_of(cell))
         if devices is None and cell.target:
             devices = devices_of(cell.target, cell.devices, cell.devices_per_host)
         elif devices is None and cell.devices == 1:
             devices = jax.local_devices()[:1]
         with self.tracing():
             self.step = make_step(
-                self.workload,
-                self.workload.optimizer or optimizer_of(cell),
+                complete,
+                complete.optimizer,
                 cell.plan,
                 devices=devices or cell.devices,
                 sharding=cell.sharding,
                 tensor_parallel=cell.tensor_parallel,
                 devices_per_host=cell.per_host,
             )
-            self.traced = self.step.trace(self.batch_shapes(cell.batch_size))
+            self.workload, batch = self.step.workload, self.batch_shapes(cell.batch_size)
+            self.warnings = self.step.prepare(batch)
+            self.conditions, self.traced = self.step.conditions(batch), self.step.trace(batch)
 
     def tracing(self) -> AbstractContextManager[None]:
         """Within this, the workload uses the kernels of the cell's target."""
@@ -59,9 +71,7 @@ class Program:
 
     def under(self, plan: Plan) -> "Program":
         """The same, under another plan."""
-        return (
-            self if plan == self.cell.plan else Program(self.cell.replace(plan=plan), self.workload)
-        )
+        return self if plan == self.cell.plan else Program(self.cell.replace(plan=plan), self.given)
 
     def batch_shapes(self, batch_size: int) -> Tree:
         """The shapes of a batch of this size."""
@@ -83,5 +93,5 @@ class Program:
         return self.step.create.lower(np.uint32(0), None), self._sampler.lower()
 
     def _sample(self, batch_size: int) -> Tree:
-        assert self.workload.sample_batch is not None
-        return self.workload.sample_batch(jax.random.key(1), batch_size)
+        assert self.given.sample_batch is not None
+        return self.given.sample_batch(jax.random.key(1), batch_size)

@@ -6,20 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
-from jax.extend.core import Var
+from jax.extend.core import Jaxpr, Literal, Var
 
-from rematlab.measure.flops import equations
+from rematlab.jaxprs import bodies, equations, source_line
 from rematlab.measure.program import Program
 from rematlab.remat.layer import Recording
 from rematlab.remat.policy import checkpointed
-from rematlab.remat.rewrite import with_numbered_dots
+from rematlab.remat.rewrite import DOT_NAME, with_numbered_dots
 from rematlab.remat.stack import make_schedule
-from rematlab.remat.trees import tree_bytes
+from rematlab.remat.trees import layer_shapes, tree_bytes
 from rematlab.results.store import Row
-from rematlab.spec.plan import BLOCK_INPUT, Plan
-from rematlab.train.passes import embed_block, head_block
-from rematlab.train.update import first_context, microbatch_count
+from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Choice, Plan
+from rematlab.train.passes import embed_block, first_context, head_block
+from rematlab.train.update import microbatch_count
 from rematlab.workload import Block, Tree
 
 # JAX wraps a saved value in these, between the operation that made it and the pullback.
@@ -44,7 +43,7 @@ def tensor_row(name: str, source: str, aval: Any, count: int) -> Row:
 def name_and_source(maker: Any) -> tuple[str, str]:
     """What to call an equation's result, and the file and line that made it."""
     name = maker.params["name"] if maker.primitive.name == "name" else f"({maker.primitive})"
-    return name, source_info_util.summarize(maker.source_info).rpartition("/")[2].split(" (")[0]
+    return name, source_line(maker)
 
 
 def kept_rows(recording: Recording, count: int = 1, input_name: str = BLOCK_INPUT) -> Iterator[Row]:
@@ -64,6 +63,30 @@ def kept_rows(recording: Recording, count: int = 1, input_name: str = BLOCK_INPU
             continue
         maker = makers[origin]
         yield tensor_row(*name_and_source(maker), var.aval, count)
+
+
+def _kept_names(recording: Recording) -> set[str]:
+    """The checkpoint names that are on a recording's residuals, in loops and calls too."""
+
+    def names(var: Var | Literal, jaxpr: Jaxpr) -> set[str]:
+        maker = next((one for one in jaxpr.eqns if var in one.outvars), None)
+        if maker is None:
+            return set()
+        place = maker.outvars.index(var)
+        if maker.primitive.name == "name":
+            return {maker.params["name"]} | names(maker.invars[0], jaxpr)
+        if maker.primitive.name in WRAPPERS:
+            return names(maker.invars[place], jaxpr)
+        found = set()
+        for body in (one.jaxpr for one in bodies(maker) if place < len(one.jaxpr.outvars)):
+            inner = body.outvars[place]
+            found |= names(inner, body)
+            # A call may hand its operand back, for its own backward pass.
+            if inner in body.invars and len(body.invars) == len(maker.invars):
+                found |= names(maker.invars[body.invars.index(inner)], jaxpr)
+        return found
+
+    return {name for var in recording.residuals for name in names(var, recording.jaxpr.jaxpr)}
 
 
 class Parts:
@@ -93,8 +116,7 @@ class Parts:
         for stack, stacked in zip(workload.stacks, params["stacks"], strict=True):
             if stack.enter:
                 x, shared = jax.eval_shape(stack.enter, params["outer"], (x, shared), batch, ctx)
-            layer = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape[1:], p.dtype), stacked)
-            self.stacks.append((stack, (layer, x, shared, ctx)))
+            self.stacks.append((stack, (layer_shapes(stacked), x, shared, ctx)))
         self.head_inputs = (params["outer"], x, batch, ctx)
 
     def names(self, numbered: bool = False) -> list[str]:
@@ -110,6 +132,20 @@ class Parts:
             if equation.primitive.name == "name"
         ]
         return list(dict.fromkeys(names)) if names or numbered else self.names(numbered=True)
+
+    def idle_names(self, choice: Choice, plan: Plan) -> set[str]:
+        """The names in a choice that the blocks have, and under which they still keep nothing."""
+        asked = {*choice.save, *choice.offload} - {BLOCK_INPUT, *TENSOR_CLASSES}
+        if not asked:
+            return set()
+        kept = {
+            name
+            for stack, inputs in self.stacks
+            for name in _kept_names(
+                self.recording(checkpointed(stack.block, choice, plan.mlp_chunks), inputs)
+            )
+        }
+        return asked.intersection(self.names(any(map(DOT_NAME.fullmatch, asked)))) - kept
 
     def recording(self, block: Block, inputs: Any) -> Recording:
         """A block's forward pass, as the step would record it."""

@@ -63,10 +63,20 @@ def rates_of(target: Target) -> Rates:
     return Rates(flops, memory, target.host_bandwidth, link_bandwidth=link)
 
 
-def busy(jaxpr: Any, rates: Rates, tensor_parallel: int = 1, weight_shards: int = 1) -> Busy:
-    """For a program on one device: each kernel takes the longer of its FLOPs and its traffic."""
+def busy(
+    jaxpr: Any,
+    rates: Rates,
+    tensor_parallel: int = 1,
+    weight_shards: int = 1,
+    *,
+    at_least: bool = False,
+) -> Busy:
+    """For a program on one device: each kernel takes the longer of its FLOPs and its traffic.
+
+    With `at_least`, work that cannot be counted is left out, and raises nothing.
+    """
     compute_s = host_s = 0.0
-    for kernel in kernels(jaxpr):
+    for kernel in kernels(jaxpr, at_least):
         share = kernel.times / (weight_shards if STATE_SCOPE in kernel.scope else tensor_parallel)
         flops_s = kernel.flops / rates.flops.get(kernel.element_bytes, rates.flops[4])
         if kernel.to_host:
@@ -99,7 +109,7 @@ def one_share(program: Program) -> Program:
         return program
     alone = {"devices": 1, "sharding": "dp", "tensor_parallel": 1}
     share = cell.replace(batch_size=cell.batch_size // cell.batch_shards, **alone)
-    return Program(share, program.workload, devices=jax.local_devices()[:1])
+    return Program(share, program.given, devices=jax.local_devices()[:1])
 
 
 def estimate(

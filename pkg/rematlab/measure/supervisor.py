@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 import signal
 import statistics
 import subprocess
@@ -33,6 +34,10 @@ POOL_GROWTH = 4
 RETURNING_ALLOCATOR = "glibc.malloc.mmap_threshold=65536"
 # The last line of a worker that an error ended. Under srun, exit codes do not say which rank's.
 BAD_MODEL, BUG = "(The model or its config is at fault.)", "(The worker failed.)"
+# XLA ends the process itself, with a line of its own log, when it cannot read its flags.
+_REFUSED_FLAG = re.compile(
+    r"^[EF]\d{4} .* (?:parse_flags_from_env|command_line_flags)\.cc:\d+\] (.*)", re.MULTILINE
+)
 # Its exit code when another rank is gone.
 RANK_LOST = 3
 # Set for a worker whose program no later stage will run.
@@ -109,10 +114,10 @@ def _failure(run: Callable[[IO[str]], int], record: Path, job: Job) -> Row | Non
             return None
         if not _died(code, text := log.read_text(errors="replace")):
             break
-    if refused := [line for line in text.splitlines() if "flag" in line and "XLA_FLAGS" in line]:
-        return {"status": "unsupported", "reason": refused[0].rpartition("] ")[2][:300]}
     if BAD_MODEL in text:
         raise InputError(text.partition(BAD_MODEL)[0].strip())
+    if BUG not in text and (refused := _REFUSED_FLAG.search(text)):
+        return {"status": "unsupported", "reason": refused[1][:300]}
     if not (_died(code, text) and job.last_try):
         raise WorkerFailed(f"{text}\nThe worker ended with {code}. Its log is {log}")
     files.write_text(interrupted, "signal")

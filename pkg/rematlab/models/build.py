@@ -11,7 +11,7 @@ from rematlab.models.transformer import transformer
 from rematlab.models.user import user_workload
 from rematlab.spec.catalog import resolve_model
 from rematlab.spec.cell import Cell
-from rematlab.spec.model import UserModel
+from rematlab.spec.model import ModelSpec, UserModel
 from rematlab.spec.plan import Plan
 from rematlab.workload import Workload
 
@@ -20,11 +20,16 @@ def workload_of(cell: Cell, training: bool = True) -> Workload:
     """The workload that a cell measures, or the same without dropout."""
     if isinstance(cell.model, UserModel):
         return user_workload(cell, training)
-    spec = cell.model if training else cell.model.without_dropout()
+    workload = _built_in(cell.model if training else cell.model.without_dropout(), cell)
+    workload.checks.built_in = True
+    return workload
+
+
+def _built_in(spec: ModelSpec, cell: Cell) -> Workload:
     types = jnp.dtype(cell.dtype), jnp.dtype(cell.param_dtype)
-    if cell.model.family == "mlp":
+    if spec.family == "mlp":
         return mlp(spec, *types)
-    if cell.model.family == "matmul_chain":
+    if spec.family == "matmul_chain":
         return matmul_chain(spec, *types)
     assert cell.seq_len is not None
     return (seq2seq if spec.has_encoder else transformer)(spec, cell.seq_len, *types, cell.kernels)

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from rematlab.models.lean import look_up, spread
 from rematlab.models.reference import ACTIVATIONS, dense, norm
 from rematlab.spec.model import ModelSpec
 from rematlab.workload import Tree
@@ -66,17 +67,21 @@ class Ends(nn.Module):
         """The first block's input, for positions from `first` on."""
         spec = self.spec
         if spec.task == "classification":
-            x_bsd = self._patches(batch["images"]).astype(self.param_dtype)
+            x_bsd = self._patches(batch["images"]).astype(jnp.float32)
         else:
-            x_bsd = jnp.take(self.tokens, batch["tokens"], axis=0, mode="clip")
+            x_bsd = look_up(self.tokens, batch["tokens"])
         if spec.positions == "learned":
-            x_bsd += jax.lax.dynamic_slice_in_dim(self.positions, first, x_bsd.shape[1])[None]
+            x_bsd += spread(
+                jax.lax.dynamic_slice_in_dim(self.positions, first, x_bsd.shape[1]), x_bsd
+            )
         if spec.positions == "axial":
             row, column = jnp.divmod(first + jnp.arange(x_bsd.shape[1]), len(self.columns))
-            x_bsd += jnp.concatenate([self.rows[row], self.columns[column]], -1)[None]
+            x_bsd += jnp.concatenate([look_up(self.rows, row), look_up(self.columns, column)], -1)[
+                None
+            ]
         if spec.token_types:
             types_bs = batch.get("token_types", jnp.zeros(x_bsd.shape[:2], jnp.int32))
-            x_bsd += jnp.take(self.token_types, types_bs, axis=0, mode="clip")
+            x_bsd += look_up(self.token_types, types_bs)
         return (self.norm(x_bsd) if spec.post_norm else x_bsd).astype(self.dtype)
 
     def finish(self, x_bsd: jax.Array) -> jax.Array:
@@ -93,7 +98,7 @@ class Ends(nn.Module):
             x = self.transform_norm(ACTIVATIONS[spec.activation](self.transform(x)))
         logits_bsv = jnp.einsum("bsd,vd->bsv", x, self.unembedding.astype(self.dtype))
         if spec.task == "masked_lm":
-            logits_bsv += self.logit_bias.astype(self.dtype)[None, None]
+            logits_bsv += spread(self.logit_bias, logits_bsv)
         return nn.with_logical_constraint(logits_bsv, ("batch", "length", "vocab"))
 
     def __call__(self, _: jax.Array) -> jax.Array:

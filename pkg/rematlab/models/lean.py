@@ -28,6 +28,23 @@ def keeps_inputs_only(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def spread(params: jax.Array, like: jax.Array) -> jax.Array:
+    """Parameters in the shape and dtype of an activation. Their gradient is summed in float32."""
+    return jnp.broadcast_to(params.astype(jnp.float32), like.shape).astype(like.dtype)
+
+
+@jax.custom_jvp
+def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """A table's rows, in float32. The gradients of a row's many uses are summed in float32 too."""
+    return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+
+
+look_up.defjvps(
+    lambda d_table, _, __, ids: jnp.take(d_table.astype(jnp.float32), ids, axis=0, mode="clip"),
+    None,
+)
+
+
 def _standardize(x: jax.Array, centered: bool, epsilon: float) -> Any:
     mean = x.mean(-1, keepdims=True) if centered else 0
     inverse = jax.lax.rsqrt(jnp.maximum((x * x).mean(-1, keepdims=True) - mean**2, 0) + epsilon)

@@ -29,7 +29,7 @@ def _dense(params: Tree, x_bsd: jax.Array) -> jax.Array:
     rows = x_bsd.reshape(-1, x_bsd.shape[-1])
     out = rows @ params["kernel"].reshape(rows.shape[-1], -1).astype(rows.dtype)
     if "bias" in params:
-        out += params["bias"].reshape(1, -1).astype(rows.dtype)
+        out += lean.spread(params["bias"].reshape(-1), out)
     return out.reshape(*x_bsd.shape[:-1], -1)
 
 

@@ -98,8 +98,9 @@ class CostModel:
         )
         return Point(sum(kept.values()), seconds)
 
-    def _state_bytes(self, fused: bool, streamed: bool) -> tuple[int, int, int]:
-        row = state_row(self.program, Plan(fused_update=fused, streamed=streamed))
+    def _state_bytes(self, count: int, fused: bool, streamed: bool) -> tuple[int, int, int]:
+        plan = Plan(microbatches=count, fused_update=fused, streamed=streamed)
+        row = state_row(self.program, plan)
         return row["param_bytes"], row["optimizer_bytes"], row["gradient_bytes"]
 
     def _estimate_s(self, count: int, choice: Any, chunks: int = 1) -> float:
@@ -189,7 +190,7 @@ class CostModel:
         """The frame of a plan of the planner's own."""
         count, fused = int(plan.microbatches), plan.updates_in_backward
         layers, rates = self.layers(count), self.rates
-        params, optimizer, gradient = self._state(False, False)
+        params, optimizer, gradient = self._state(count, False, False)
         factor = self._factor(count)
         blocks_s = layers.total(KEEP_ALL).seconds
         if plan.mlp_chunks != 1:
@@ -200,7 +201,7 @@ class CostModel:
         compute_s += (2 * count * gradient + 2 * (params + optimizer)) / rates.memory_bandwidth
         host_s = (3 * params + 2 * optimizer) / rates.host_bandwidth if plan.streamed else 0
         rounds = 1 if fused or self.cell.sharding == "shard_map" else count
-        state = self._state(plan.fused_update, plan.streamed)
+        state = self._state(count, plan.fused_update, plan.streamed)
         # A fused update holds the whole batch's input, output and gradient of a layer.
         streams = 3 * count * max(layers.input_bytes) if fused and count > 1 else 0
         return Frame(

@@ -39,8 +39,8 @@ class Layers:
         self._traced = functools.cache(self._trace)
 
     def seconds(self, closed_jaxpr: Any) -> float:
-        """By the roofline."""
-        return busy(live(closed_jaxpr), self.rates, self._split).compute_s
+        """By the roofline. This only ranks plans, so work that cannot be counted is left out."""
+        return busy(live(closed_jaxpr), self.rates, self._split, at_least=True).compute_s
 
     @functools.cached_property
     def forward_s(self) -> list[float]:

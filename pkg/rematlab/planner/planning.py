@@ -1,6 +1,7 @@
 """The planner's three questions: the fastest plan, the largest batch, and the whole frontier."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from rematlab.measure.collectives import transfers
 from rematlab.measure.compiler import compile_traced
 from rematlab.measure.environment import capacity_bytes
-from rematlab.measure.flops import Uncountable
+from rematlab.measure.flops import Uncountable, live, matmul_flops
 from rematlab.measure.hlo import Module
 from rematlab.measure.program import Program, peak_bytes
 from rematlab.measure.roofline import estimate
@@ -19,7 +20,7 @@ from rematlab.planner.solver import Point, pareto
 from rematlab.planner.timing import race
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Source, load_config
-from rematlab.spec.errors import InputError, Unsupported
+from rematlab.spec.errors import InputError
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import format_bytes
 from rematlab.workload import Workload
@@ -44,7 +45,8 @@ class Planned:
     Attributes:
         peak_bytes: From the compiler, per device.
         compiles: How many whole steps the search compiled.
-        step_s: Measured, if the step could run here. Otherwise there is `estimated_step_s`.
+        step_s: Measured, if the step could run here. Otherwise there is `estimated_step_s`,
+            unless the model has a loop of unknown length or an opaque kernel.
         host_bytes: What each device keeps in its host's memory, if the plan moves anything there.
     """
 
@@ -64,16 +66,16 @@ def budget_of(cell: Cell) -> int:
 
 
 def _search(cell: Cell, workload: Workload | None, say: Say, **options: bool) -> Search:
-    try:
-        return Search(Program(cell.replace(plan=Plan()), workload), say, **options)
-    except Uncountable as error:
-        raise Unsupported(
-            f"auto: {error}, so time cannot be modelled. Compare policies in a grid"
-        ) from None
+    return Search(Program(cell.replace(plan=Plan()), workload), say, **options)
 
 
-def _estimated_s(trial: Trial) -> float:
+def _estimated_s(trial: Trial) -> float | None:
+    """None if the step does work that cannot be counted."""
     cell = trial.program.cell
+    try:
+        matmul_flops(live(trial.program.traced.jaxpr))
+    except Uncountable:
+        return None
     sent = (
         transfers(Module(trial.compiled.executable.as_text()), cell.devices)
         if cell.target
@@ -92,6 +94,7 @@ def _can_run(trial: Trial) -> bool:
 def _timed(search: Search, trials: list[Trial], budget: int, say: Say) -> list[Planned]:
     """Raced if they all can run here, and otherwise estimated."""
     raced = all(map(_can_run, trials))
+    seconds: Sequence[float | None]
     if raced:
         say(f"Timing {len(trials)} of them")
         seconds = race([(trial.program, trial.compiled.executable) for trial in trials])
@@ -169,6 +172,8 @@ def frontier(cell: Cell, say: Say) -> list[Planned]:
     # One very slow plan at the small end does not keep the others from being measured.
     groups = itertools.groupby((point.what for point in rated), _can_run)
     timed = [one for _, trials in groups for one in _timed(search, list(trials), budget, say)]
+    if not all(map(_seconds, timed)):
+        return timed
     return [point.what for point in pareto(Point(p.peak_bytes, _seconds(p), p) for p in timed)]
 
 
@@ -182,7 +187,7 @@ def largest_batch(cell: Cell, say: Say) -> Planned:
     if not search.run(budget):
         raise nothing_fits(search.least, budget)
     _least(search)
-    low, compiles, workload = 1, len(search.trials), search.program.workload
+    low, compiles, workload = 1, len(search.trials), search.program.given
     # The least plan for one example may not be the least for many, so it is chosen again once.
     for _ in range(2):
         peaks = {low: search.least.compiled.peak_bytes}

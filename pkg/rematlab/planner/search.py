@@ -79,7 +79,7 @@ class Search:
         )
         with program.tracing():
             self.model = CostModel(program, measure)
-            self.families = families(self.model, accumulate)
+            self.families = families(self.model, accumulate, say)
         self.trials: list[Trial] = []
 
     def _workspace(self, family: Family, caution: float = 1, *, lucky: bool = False) -> float:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rematlab.planner.costs import MLP_CHUNKS, CostModel, Frame
@@ -11,10 +11,9 @@ from rematlab.planner.solver import Point, best_ranges, pareto
 from rematlab.remat.binomial import extra_steps
 from rematlab.remat.chunks import sequence_length
 from rematlab.remat.policy import KEEP_ALL
-from rematlab.remat.trees import floats
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Choice, LayerRule, Plan
-from rematlab.train.optimizer import couples_layers, optimizer_of
+from rematlab.train.splits import Split
 from rematlab.workload import Reversible
 
 MAX_MICROBATCH_COUNTS = 8
@@ -103,7 +102,8 @@ def points_by_schedule(model: CostModel) -> dict[str, list[Point]]:
             for count in range(1, min(max(layers.depths) - 1, MAX_SNAPSHOTS))
         ],
     }
-    if all(isinstance(stack.block, Reversible) for stack, _ in layers.parts.stacks):
+    is_reversible = all(isinstance(stack.block, Reversible) for stack, _ in layers.parts.stacks)
+    if is_reversible and not model.program.conditions.rounds_to_16_bits:
         plans["reversible"] = [Plan(schedule="reversible")]
     points = {
         name: pareto(point_of(layers, plan) for plan in group) for name, group in plans.items()
@@ -115,7 +115,9 @@ def points_by_schedule(model: CostModel) -> dict[str, list[Point]]:
     }
 
 
-def frame_fields(model: CostModel, accumulate: bool) -> dict[str, list[Any]]:
+def frame_fields(
+    model: CostModel, accumulate: bool, say: Callable[[str], None]
+) -> dict[str, list[Any]]:
     """The values of each frame's field that this model, optimizer and backend allow."""
     workload, layers = model.program.workload, model.layers(1)
     counts = [n for n in range(1, min(model.per_device, 2**16) + 1) if model.per_device % n == 0]
@@ -133,20 +135,42 @@ def frame_fields(model: CostModel, accumulate: bool) -> dict[str, list[Any]]:
         can_chunk = bool(layers.each(RECOMPUTE_ALL, MLP_CHUNKS))
     except Unsupported:
         can_chunk = False
-    params = floats(model.program.step.state_shapes.params)
-    can_fuse = not couples_layers(workload.optimizer or optimizer_of(model.cell), params)
-    return {
+    # In float16, a layer would be updated before it is known whether a later gradient overflows.
+    can_fuse = model.program.step.can_fuse and "float16" not in model.program.conditions.dtypes
+    fields: dict[str, list[Any]] = {
         "microbatches": counts if accumulate else [1],
-        "mlp_chunks": [1, MLP_CHUNKS][: 1 + can_chunk],
+        "mlp_chunks": [1, MLP_CHUNKS] if can_chunk else [1],
         "loss_chunks": loss_chunks,
-        "fused_update": [False, True][: 1 + can_fuse],
-        "streamed": [False, True][: 1 + (can_fuse and model.has_host_memory)],
+        "fused_update": [False, True] if can_fuse else [False],
+        "streamed": [False, True] if can_fuse and model.has_host_memory else [False],
     }
+    for field, reason in _inexact_splits(model, fields):
+        say(f"Leaving out {field}, which needs {reason}")
+        fields[field] = [1]
+    return fields
 
 
-def families(model: CostModel, accumulate: bool = True) -> list[Family]:
+def _inexact_splits(model: CostModel, fields: dict[str, list[Any]]) -> Iterator[tuple[str, str]]:
+    """The fields that might change this model's loss, each with the reason."""
+    conditions = model.program.conditions
+    # Nobody has said that the examples are independent, so that takes a proof. A trial could miss,
+    # say, an expert that is over its capacity in some batches only.
+    if doubt := conditions.doubt(Split.EXAMPLES, max(fields["microbatches"])):
+        yield "microbatches", f"{Split.EXAMPLES.value}: {doubt}"
+    for field, split in (
+        ("mlp_chunks", Split.MLP_POSITIONS),
+        ("loss_chunks", Split.LOSS_POSITIONS),
+    ):
+        doubt, trial = conditions.verdict(split, max(fields[field]))
+        if doubt and not (trial and trial.agrees):
+            yield field, f"{split.value}: {doubt}"
+
+
+def families(
+    model: CostModel, accumulate: bool = True, say: Callable[[str], None] = lambda line: None
+) -> list[Family]:
     """The whole space."""
-    fields = frame_fields(model, accumulate)
+    fields = frame_fields(model, accumulate, say)
     with model.timing_blocks(fields["microbatches"], len(fields["mlp_chunks"]) > 1):
         points = points_by_schedule(model)
     return [

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from rematlab.remat.trees import floats, sum_dtype, with_floats
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Block, Chain, Context, Positionwise, Reversible, Tree
 
@@ -16,6 +17,28 @@ AUTO_CHUNKS = 4
 def sequence_length(x: Tree) -> int:
     """The size of axis 1 of the first `[batch, positions, ...]` leaf, or 0 without one."""
     return next((leaf.shape[1] for leaf in jax.tree.leaves(x) if leaf.ndim > 2), 0)
+
+
+@jax.custom_jvp
+def _with_gradient_to(value: jax.Array, wide: jax.Array) -> jax.Array:
+    return value
+
+
+_with_gradient_to.defjvp(lambda pair, tangents: (pair[0], tangents[1].astype(pair[0].dtype)))
+
+
+def read_by_every_chunk(tree: Tree) -> Callable[[], Tree]:
+    """Gives `tree` inside a loop, such that its gradient is summed over the loop in float32.
+
+    The float32 copy only receives that gradient. Its value is never read, and so never made.
+    """
+    narrow = floats(tree)
+    wide = jax.tree.map(lambda x: x.astype(sum_dtype(x.dtype)), narrow)
+
+    def one(x: jax.Array, wide: jax.Array) -> jax.Array:
+        return x if x.dtype == wide.dtype else _with_gradient_to(x, wide)
+
+    return lambda: with_floats(tree, jax.tree.map(one, narrow, wide))
 
 
 def map_chunks(
@@ -52,13 +75,14 @@ def _join(*groups: jax.Array) -> jax.Array:
     return jnp.concatenate(rows, 1)
 
 
-def _rewrite(block: Block, wrap: Callable[[Block], Block]) -> Block:
+def map_positionwise(block: Block, wrap: Callable[[Block], Block]) -> Block:
+    """The block with `wrap(part)` in place of each `Positionwise(part)`."""
     if isinstance(block, Positionwise):
         return wrap(block.part)
     if isinstance(block, Chain):
-        return Chain(_rewrite(block.first, wrap), _rewrite(block.second, wrap))
+        return Chain(map_positionwise(block.first, wrap), map_positionwise(block.second, wrap))
     if isinstance(block, Reversible):
-        return Reversible(_rewrite(block.f, wrap), _rewrite(block.g, wrap))
+        return Reversible(map_positionwise(block.f, wrap), map_positionwise(block.g, wrap))
     return block
 
 
@@ -80,14 +104,15 @@ def with_chunks(block: Block, chunks: int | str, *, recompute: bool = True) -> B
                 return part(params, x, shared, ctx)
             if uneven:
                 raise Unsupported("mlp_chunks: every leaf of x must be [batch, positions, ...]")
+            own, common = read_by_every_chunk(params), read_by_every_chunk(shared)
             outs = map_chunks(
-                lambda x, ctx: inner(params, x, shared, ctx), x, ctx, count, "mlp_chunks"
+                lambda x, ctx: inner(own(), x, common(), ctx), x, ctx, count, "mlp_chunks"
             )
             return jax.tree.map(_join, *outs)
 
         return chunked
 
-    rewritten = _rewrite(block, wrap)
+    rewritten = map_positionwise(block, wrap)
     if rewritten == block and not optional:
         raise Unsupported("mlp_chunks: this model's block has no Positionwise part to chunk")
     return rewritten

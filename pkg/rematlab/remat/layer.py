@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var, jaxpr_as_fun
 
-from rematlab.remat.rewrite import needed_inputs, pruned
-from rematlab.remat.trees import add, floats, with_floats, zero_gradient
+from rematlab.jaxprs import needed_inputs, pruned
+from rematlab.remat.trees import add, floats, with_floats, zero_sum
 from rematlab.workload import Block, Context, Reversible, Tree
 
 
@@ -157,7 +157,4 @@ class Layer:
             d_params, rest = function(*one)
             return add(total, d_params), rest
 
-        total = zero_gradient(params)
-        if self.gathered:  # They may be in 16 bits, which is too few for a long sum.
-            total = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), total)
-        return lax.scan(body, total, inputs)
+        return lax.scan(body, zero_sum(params), inputs)

@@ -1,40 +1,19 @@
 """Changes a function that we did not write, by editing its jaxpr."""
 
-import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from rematlab.workload import Block, Tree, map_parts
 
 DOT_NAME = re.compile(r"dot_\d+")
 Edit = Callable[[Any], list[Any]]
 """From one equation to those that take its place."""
-
-
-def _with_ends(jaxpr: Any, invars: Sequence[Any], outvars: Sequence[Any]) -> Any:
-    names = jaxpr.debug_info.with_unknown_names()
-    return jaxpr.replace(invars=list(invars), outvars=list(outvars), debug_info=names)
-
-
-def needed_inputs(closed: Any, var: Any) -> set[Any]:
-    """The inputs that one variable follows from."""
-    inputs = closed.jaxpr.invars
-    _, used = dce_jaxpr(_with_ends(closed.jaxpr, inputs, [var]), True)
-    return set(itertools.compress(inputs, used))
-
-
-def pruned(closed: Any, invars: Sequence[Any], outvars: Sequence[Any]) -> Any:
-    """The part of a jaxpr that gives `outvars`, which must follow from `invars` alone."""
-    whole = _with_ends(closed.jaxpr, closed.jaxpr.invars, outvars)
-    jaxpr, _ = dce_jaxpr(whole, True, instantiate=True)
-    return ClosedJaxpr(_with_ends(jaxpr, invars, outvars), closed.consts)
 
 
 def _edited(value: Any, edit: Edit) -> Any:

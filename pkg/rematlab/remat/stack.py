@@ -1,5 +1,6 @@
 """Runs a stack under a plan."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from rematlab.remat import carry
 from rematlab.remat.binomial import Binomial
 from rematlab.remat.chunks import with_chunks
 from rematlab.remat.layer import Layer
@@ -15,7 +17,7 @@ from rematlab.remat.policy import checkpointed
 from rematlab.remat.reversible import Reversing
 from rematlab.remat.schedule import Backward, Schedule, Side
 from rematlab.remat.store import Gradients
-from rematlab.remat.trees import floats, unstack, zero_gradient
+from rematlab.remat.trees import floats, layer_shapes, unstack, zero_gradient
 from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.plan import STEP_FIELDS, Plan
 from rematlab.workload import Block, Context, Reversible, Stack, Tree
@@ -113,7 +115,7 @@ def apply_stack(
     Args:
         block: `block(layer_params, x, shared, ctx) -> x`, or a Stack.
         params: The layers' parameters, stacked on a leading axis.
-        x: The first block's input, any pytree of arrays.
+        x: The first block's input, any pytree.
         plan: A Plan without step fields, or the name of a built-in policy.
         shared: Arrays that every layer reads. They receive gradients.
         ctx: The seed, step and example ids. Each block gets it with its own `layer`.
@@ -139,5 +141,8 @@ def apply_stack(
             "parameters on axis 0; without parameters, pass Stack(block, layers)"
         )
     stack = block if isinstance(block, Stack) else Stack(block, depths.pop()[0])
-    params, x, side = jax.tree.map(jnp.asarray, (params, x, Side(shared, ctx or Context())))
-    return run_stack(stack, plan, params, x, side)
+    stack = dataclasses.replace(stack, block=carry.on_packed(stack.block))
+    params, ctx = jax.tree.map(jnp.asarray, (params, ctx or Context()))
+    x, shared = carry.numbers_as_arrays(carry.packed((x, shared)))
+    x = carry.settled(stack.block, layer_shapes(params), x, shared, ctx)
+    return carry.unpacked(run_stack(stack, plan, params, x, Side(shared, ctx)))

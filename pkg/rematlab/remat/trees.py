@@ -1,10 +1,13 @@
 """Small operations on pytrees."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from rematlab.workload import Frozen, Tree
 
@@ -34,9 +37,33 @@ def tree_bytes(tree: Tree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def as_double(array: ArrayLike) -> np.ndarray:
+    """On the host, in 64 bits."""
+    return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def relative_error(actual: Tree, expected: Tree) -> float:
+    """One norm over the whole tree, since some leaves (the key's bias) are nothing but noise."""
+    difference = size = 0.0
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        difference += np.square(np.abs(as_double(a) - as_double(b))).sum()
+        size += np.square(np.abs(as_double(b))).sum()
+    return math.sqrt(difference / size) if size else math.nan
+
+
 def zero_gradient(tree: Tree) -> Tree:
     """Zeros in the shape of the gradient of `tree`."""
     return jax.tree.map(jnp.zeros_like, floats(tree))
+
+
+def sum_dtype(dtype: DTypeLike) -> DTypeLike:
+    """The dtype for a long sum of such values. In 16 bits it would soon stop growing."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def zero_sum(tree: Tree) -> Tree:
+    """Zeros to add many gradients of `tree` to."""
+    return jax.tree.map(lambda x: jnp.zeros_like(x, sum_dtype(x.dtype)), floats(tree))
 
 
 def add(a: Tree, b: Tree) -> Tree:
@@ -61,6 +88,11 @@ def put(stacked: Tree, index: Any, entry: Tree) -> Tree:
         stacked,
         entry,
     )
+
+
+def layer_shapes(stacked: Tree) -> Tree:
+    """The shapes of one entry of every leaf's leading axis."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stacked)
 
 
 def unstack(stacked: Tree, count: int) -> list[Tree]:

@@ -64,7 +64,7 @@ _ENVIRONMENT = _table(
     ("cores", "int64", "Cores that the process could use."),
     ("jax_version", "string", "Version of JAX."),
     ("versions", "string", "Python and the libraries that affect results."),
-    ("flags", "string", "XLA_FLAGS and JAX_* variables in force."),
+    ("flags", "string", "The variables in force that steer JAX, XLA and libtpu."),
     ("budget_bytes", "int64", "The limit that `peak_bytes` was held against."),
     ("capacity_bytes", "int64", "The memory that JAX may use on one device."),
 )
@@ -100,6 +100,7 @@ _CHECKED = _table(
     "measured",
     ("measured_peak_bytes", "int64", "Peak memory while the step ran."),
     ("grad_error", "double", "Relative norm of the difference from the plain step's gradient."),
+    ("update_error", "double", "The same for the change in the weights, for a user's model."),
     ("grad_check", "string", "The shape that `grad_error` was taken at."),
     ("reconstruction_error", "double", "Relative error of the input that `reversible` rebuilds."),
 )

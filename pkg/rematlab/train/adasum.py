@@ -8,7 +8,7 @@ from jax import lax
 from rematlab.spec.errors import Unsupported
 
 
-class Adasum(optax.GradientTransformation):
+class Adasum(optax.GradientTransformationExtraArgs):
     """An optimizer whose devices' gradients `make_step` combines by Adasum."""
 
 
@@ -17,7 +17,7 @@ def adasum(optimizer: optax.GradientTransformation) -> optax.GradientTransformat
 
     Each tensor of each layer is combined on its own. It needs the sharding `shard_map`.
     """
-    return Adasum(optimizer.init, optimizer.update)
+    return Adasum(*optax.with_extra_args_support(optimizer))
 
 
 def check(sharding: str, devices: int) -> None:

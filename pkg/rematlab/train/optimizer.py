@@ -1,22 +1,41 @@
-"""Optimizers, and how they see a workload's stacked parameters: one layer at a time.
+"""How an optimizer meets a workload's stacked parameters.
 
-On stacked parameters, Adafactor would share statistics between layers, and a fused update, which
-has only one layer's gradient, could not give the same result as the plain step.
+It must act as it does on the model's own tree, in which each layer has its own leaves. If it gives
+every layer the same formula, of that layer's values alone, it is mapped over the stack: that
+compiles quickly, and allows a fused update. Otherwise it gets all layers at once.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from rematlab.remat.trees import take, unstack
+from rematlab.remat.trees import layer_shapes, unstack
 from rematlab.spec.cell import Cell
-from rematlab.workload import Tree
+from rematlab.spec.errors import Unsupported
+from rematlab.train.optimizer_tree import OwnTree, own_tree_for
+from rematlab.train.optimizer_view import View
+from rematlab.workload import Tree, Workload
 
 LEARNING_RATE = 1e-3
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+class Arranged(NamedTuple):
+    """An optimizer, ready for a workload.
+
+    Attributes:
+        whole: For all parameters, as `{"outer", "stacks"}`.
+        parts: For `outer`, then for one layer of each stack. Empty if it needs them all at once.
+    """
+
+    whole: Optimizer
+    parts: tuple[Optimizer, ...]
 
 
 def optimizer_of(cell: Cell) -> optax.GradientTransformation:
@@ -27,58 +46,132 @@ def optimizer_of(cell: Cell) -> optax.GradientTransformation:
     return makers[cell.optimizer](rate)
 
 
-def couples_layers(optimizer: optax.GradientTransformation, params: Tree) -> bool:
-    """Whether one part's update depends on another part's gradient, as under global clipping."""
-
-    def parts(params: Tree) -> Tree:
-        layers = tuple([take(stack, 0)] * 2 for stack in params["stacks"])
-        return {"outer": params["outer"], "stacks": layers}
-
-    shapes = jax.eval_shape(parts, params)
-    state = jax.eval_shape(optimizer.init, shapes)
-    jaxpr = jax.make_jaxpr(lambda *args: optimizer.update(*args)[0])(shapes, state, shapes).jaxpr
-    in_first_layer = [
-        path[0].key == "stacks" and path[2].idx == 0
-        for path, _ in jax.tree.leaves_with_path(shapes)
-    ]
-    _, needed = dce_jaxpr(jaxpr, in_first_layer)
-    return any(used and not own for used, own in zip(needed, in_first_layer, strict=False))
+def with_optimizer(workload: Workload, optimizer: optax.GradientTransformation) -> Workload:
+    """The workload with an optimizer that builds on its own, or with one of ours if it has none."""
+    original = workload.original
+    if original and workload.optimizer is None:
+        # Ours treat each layer's matrices as matrices, even if the model stacks them.
+        original = dataclasses.replace(original, tree=None)
+    changed = dataclasses.replace(workload, optimizer=optimizer, original=original)
+    changed.checks.built_in = workload.checks.built_in
+    changed.checks.results = workload.checks.results
+    return changed
 
 
-def per_layer(
-    optimizer: optax.GradientTransformation, depths: Sequence[int]
-) -> optax.GradientTransformation:
-    """The optimizer on `outer`, and mapped over each stack. Its state is shaped like the params."""
+def apart(params: Tree, depths: Sequence[int]) -> Tree:
+    """Stacked parameters, with a list of layers for each stack."""
+    return {"outer": params["outer"], "stacks": tuple(map(unstack, params["stacks"], depths))}
 
-    def each_part(function: Any, *trees: Tree) -> tuple[Any, list[Any]]:
+
+def stacked(params: Tree) -> Tree:
+    """The inverse of `apart`. A stack that is no list of layers passes."""
+    stacks = (
+        jax.tree.map(lambda *x: jnp.stack(x), *stack) if isinstance(stack, list) else stack
+        for stack in params["stacks"]
+    )
+    return {"outer": params["outer"], "stacks": tuple(stacks)}
+
+
+def _mapped(outer: View, layers: Sequence[View], depths: Sequence[int]) -> Optimizer:
+    """On `outer`, and mapped over each stack. The state is shaped like the parameters."""
+
+    def each_part(call: Callable[..., Tree], *trees: Tree) -> tuple[Tree, list[Tree]]:
         stacks = [
-            jax.vmap(function, axis_size=depth)(*(tree["stacks"][i] for tree in trees))
-            for i, depth in enumerate(depths)
+            jax.vmap(functools.partial(call, layer), axis_size=depth)(
+                *(tree["stacks"][index] for tree in trees)
+            )
+            for index, (layer, depth) in enumerate(zip(layers, depths, strict=True))
         ]
-        return function(*(tree["outer"] for tree in trees)), stacks
+        return call(outer, *(tree["outer"] for tree in trees)), stacks
 
     def init(params: Tree) -> Tree:
-        outer, stacks = each_part(optimizer.init, params)
-        return {"outer": outer, "stacks": tuple(stacks)}
+        first, stacks = each_part(View.init, params)
+        return {"outer": first, "stacks": tuple(stacks)}
 
-    def update(grads: Tree, state: Tree, params: Tree = None) -> Any:
-        outer, stacks = each_part(optimizer.update, grads, state, params)
-        return tuple({"outer": outer[i], "stacks": tuple(s[i] for s in stacks)} for i in (0, 1))
+    def update(grads: Tree, state: Tree, params: Tree, *, value: jax.Array | None = None) -> Tree:
+        call = functools.partial(View.update, value=value)
+        first, stacks = each_part(call, grads, state, params)
+        return tuple({"outer": first[i], "stacks": tuple(s[i] for s in stacks)} for i in (0, 1))
 
-    return optax.GradientTransformation(init, update)
+    return Optimizer(init, update)
 
 
-def all_layers(
-    optimizer: optax.GradientTransformation, depths: Sequence[int]
-) -> optax.GradientTransformation:
-    """The optimizer on one tree in which each layer has its own leaves, so a norm is global."""
+def _at_once(view: View, depths: Sequence[int]) -> Optimizer:
+    """On one tree in which each layer has its own leaves, so that a norm is global."""
 
-    def apart(tree: Tree) -> Tree:
-        return {"outer": tree["outer"], "stacks": tuple(map(unstack, tree["stacks"], depths))}
+    def update(grads: Tree, state: Tree, params: Tree, *, value: jax.Array | None = None) -> Tree:
+        updates, state = view.update(
+            apart(grads, depths), state, apart(params, depths), value=value
+        )
+        return stacked(updates), state
 
-    def update(grads: Tree, state: Tree, params: Tree = None) -> Any:
-        updates, state = optimizer.update(apart(grads), state, apart(params))
-        stacks = (jax.tree.map(lambda *x: jnp.stack(x), *layers) for layers in updates["stacks"])
-        return {"outer": updates["outer"], "stacks": tuple(stacks)}, state
+    return Optimizer(lambda params: view.init(apart(params, depths)), update)
 
-    return optax.GradientTransformation(lambda params: optimizer.init(apart(params)), update)
+
+def _listed(shapes: Tree, counts: Sequence[int]) -> Tree:
+    pairs = zip(shapes["stacks"], counts, strict=True)
+    stacks = tuple([layer_shapes(stack)] * count for stack, count in pairs)
+    return {"outer": shapes["outer"], "stacks": stacks}
+
+
+def _parts_agree(whole: View, shapes: Tree, outer: View, layers: Sequence[View]) -> bool:
+    """Whether updating part by part gives every parameter the formula that `whole` gives it."""
+    names = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), shapes)
+    steps = max(view.memory_steps() for view in (whole, outer, *layers))
+    by_part = outer.formulas(names["outer"], steps)
+    for view, stack in zip(layers, names["stacks"], strict=True):
+        for layer in stack if isinstance(stack, list) else [stack]:
+            by_part |= view.formulas(layer, steps)
+    return by_part == whole.formulas(names, steps)
+
+
+def _by_parts(outer: View, layers: Sequence[View], depths: Sequence[int]) -> Arranged:
+    parts = tuple(Optimizer(view.init, view.update) for view in (outer, *layers))
+    return Arranged(_mapped(outer, layers, depths), parts)
+
+
+def _on_our_trees(
+    optimizer: optax.GradientTransformation, shapes: Tree, depths: Sequence[int]
+) -> Arranged:
+    outer = View(optimizer, shapes["outer"])
+    layers = [View(optimizer, layer_shapes(stack)) for stack in shapes["stacks"]]
+    # These layers have no names that could set them apart, so two stand for all.
+    two = _listed(shapes, [2] * len(depths))
+    if _parts_agree(View(optimizer, two), two, outer, layers):
+        return _by_parts(outer, layers, depths)
+    return Arranged(_at_once(View(optimizer, _listed(shapes, depths)), depths), ())
+
+
+def _on_own_tree(
+    optimizer: optax.GradientTransformation,
+    shapes: Tree,
+    depth: int,
+    own_tree: OwnTree,
+    is_stacked: bool,
+) -> Arranged:
+    if is_stacked:
+        every, others = shapes, []
+        whole = View(optimizer, every, lambda tree: own_tree(tree["outer"], list(tree["stacks"])))
+    else:
+        every, others = _listed(shapes, [depth]), [None] * (depth - 1)
+        whole = View(optimizer, every, lambda tree: own_tree(tree["outer"], tree["stacks"][0]))
+    with contextlib.suppress(Unsupported):  # It may not take a tree with gaps.
+        outer = View(optimizer, shapes["outer"], lambda tree: own_tree(tree, [None, *others]))
+        first = layer_shapes(shapes["stacks"][0])
+        layer = View(optimizer, first, lambda tree: own_tree(None, [tree, *others]))
+        if _parts_agree(whole, every, outer, [layer]):
+            return _by_parts(outer, [layer], [depth])
+    at_once = Optimizer(whole.init, whole.update) if is_stacked else _at_once(whole, [depth])
+    return Arranged(at_once, ())
+
+
+def arrange(optimizer: optax.GradientTransformation, workload: Workload, shapes: Tree) -> Arranged:
+    """The optimizer for a workload whose trained parameters have these shapes.
+
+    Raises:
+        Unsupported: If it cannot update them.
+    """
+    depths = [stack.layers for stack in workload.stacks]
+    if workload.original and (own_tree := own_tree_for(optimizer, workload, shapes)):
+        return _on_own_tree(optimizer, shapes, depths[0], own_tree, workload.original.is_stacked)
+    return _on_our_trees(optimizer, shapes, depths)

@@ -1,7 +1,8 @@
 """A workload's forward and backward passes, for the loss summed over some examples.
 
-The sum is differentiated, and gradients are divided by the total weight afterwards. That is exact
-under padding and microbatches, and keeps float16 gradients from underflowing.
+The sum is differentiated, and gradients are divided by the total weight afterwards, which is exact
+under padding and microbatches. The backward pass starts from the `seed` that a mean would give it,
+since float16 and a custom derivative both depend on the gradient's size.
 """
 
 import dataclasses
@@ -11,13 +12,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+from jax.typing import ArrayLike
 
-from rematlab.remat.chunks import map_chunks
+from rematlab.jaxprs import needed_inputs, pruned
+from rematlab.remat.chunks import map_chunks, read_by_every_chunk
 from rematlab.remat.layer import Layer
 from rematlab.remat.schedule import Backward, Side
 from rematlab.remat.stack import make_schedule, run_stack
 from rematlab.remat.store import Store
-from rematlab.remat.trees import add, floats, zero_gradient
+from rematlab.remat.trees import add, zero_gradient
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.train.fsdp import Gathering, Shards
@@ -34,25 +38,53 @@ def embed_block(workload: Workload) -> Block:
 def head_block(workload: Workload, chunks: int) -> Block:
     """The head, in chunks of positions if asked, as a float32 pair: loss sum and weight."""
     if chunks > 1 and not workload.positionwise_head:
-        raise Unsupported("loss_chunks: this model's head is not a sum over positions")
+        raise Unsupported(
+            "loss_chunks: needs a head that is a sum over positions. If this model's is, give its "
+            "workload `positionwise_head=True`"
+        )
 
     def head(outer: Tree, x: Tree, batch: Tree, ctx: Context) -> jax.Array:
         loss_sum, weight = workload.head(outer, x, batch, ctx)
         return jnp.stack([jnp.asarray(value, jnp.float32) for value in (loss_sum, weight)])
 
     def chunked(outer: Tree, x: Tree, batch: Tree, ctx: Context) -> jax.Array:
+        weights = read_by_every_chunk(outer)
+
         def run(chunk: Any, ctx: Context) -> jax.Array:
-            return jax.checkpoint(head)(outer, *chunk, ctx)
+            return jax.checkpoint(head)(weights(), *chunk, ctx)
 
         return jnp.concatenate(map_chunks(run, (x, batch), ctx, chunks, "loss_chunks")).sum(0)
 
     return head if chunks == 1 else chunked
 
 
+def first_context(step: ArrayLike, seed: ArrayLike, examples: jax.Array) -> Context:
+    """The embedding's context."""
+    return Context(seed, step, jnp.int32(-1), examples, jnp.int32(0))
+
+
 def stack_contexts(workload: Workload, ctx: Context) -> list[Context]:
     """The context of each stack's first layer, then the head's. The embedding is layer -1."""
     firsts = itertools.accumulate((stack.layers for stack in workload.stacks), initial=1)
     return [ctx._replace(layer=ctx.layer + first) for first in firsts]
+
+
+def expected_weight(workload: Workload, outer: Tree, batch: Tree, ctx: Context) -> jax.Array:
+    """The head's weight, where it follows from the batch alone; otherwise the count of examples."""
+
+    def head_input(outer: Tree, batch: Tree, ctx: Context) -> Tree:
+        x, shared = workload.embed(outer, batch, ctx)
+        for stack in workload.stacks:
+            if stack.enter:
+                x, shared = stack.enter(outer, (x, shared), batch, ctx)
+        return x
+
+    x, known = jax.eval_shape(head_input, outer, batch, ctx), jax.tree.leaves((batch, ctx))
+    closed = jax.make_jaxpr(lambda *args: workload.head(*args)[1])(outer, x, batch, ctx)
+    inputs, weight = closed.jaxpr.invars[-len(known) :], closed.jaxpr.outvars
+    if not needed_inputs(closed, *weight) <= set(inputs):
+        return jnp.float32(len(ctx.examples))
+    return jnp.asarray(jaxpr_as_fun(pruned(closed, inputs, weight))(*known)[0], jnp.float32)
 
 
 def loss_and_weight(
@@ -75,6 +107,7 @@ def backpropagate(
     stores: Sequence[Store],
     batch: Tree,
     ctx: Context,
+    seed: jax.Array,
     *,
     microbatched: bool = False,
     shards: Sequence[Shards] = (),
@@ -83,6 +116,7 @@ def backpropagate(
     """Both passes, handing each layer's gradient to its stack's store as soon as it exists.
 
     Args:
+        seed: The gradient of the loss sum.
         microbatched: Whether `batch` and `ctx` have a leading axis to loop over inside each layer.
         shards: Under FSDP, how `outer` and each stack are stored.
         prepare: Readies a store for its backward pass, given the loss sum and weight.
@@ -115,8 +149,8 @@ def backpropagate(
         passed.append((index, schedule, tape, side, enter, enter_kept))
 
     head = on_outer(head_block(workload, plan.loss_chunks), cast=True)
-    seed = jnp.broadcast_to(jnp.array([1, 0], jnp.float32), (*ctx.step.shape, 2))
-    d_outer, (totals, dx, _) = head.through(outer, x, batch, contexts[-1], seed)
+    d_totals = jnp.broadcast_to(jnp.stack([seed, jnp.float32(0)]), (*ctx.step.shape, 2))
+    d_outer, (totals, dx, _) = head.through(outer, x, batch, contexts[-1], d_totals)
     totals = totals.reshape(-1, 2).sum(0)
 
     d_shared = zero_gradient(shared)
@@ -132,5 +166,4 @@ def backpropagate(
                 )
                 d_outer = add(d_outer, more)
         more, _ = embed.pull(outer, embed_kept, batch, ctx, (dx, d_shared))
-        d_outer = jax.tree.map(lambda d, p: d.astype(p.dtype), add(d_outer, more), floats(outer))
-    return totals, d_outer, written
+        return totals, add(d_outer, more), written

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from rematlab.train.loss_scale import LossScale
 from rematlab.workload import Tree
 
 
 class TrainState(struct.PyTreeNode):
     """What changes from one train step to the next, with the module and optimizer that use it.
+
+    `loss_scale` is None, unless `make_step` runs a model that computes in float16.
 
     >>> model = nn.Dense(1)
     >>> x = jnp.ones((4, 2))
@@ -29,6 +32,7 @@ class TrainState(struct.PyTreeNode):
     opt_state: Tree
     model: nn.Module | None = struct.field(pytree_node=False)
     tx: optax.GradientTransformation | None = struct.field(pytree_node=False)
+    loss_scale: LossScale | None = None
 
     @classmethod
     def create(

@@ -1,6 +1,7 @@
 """The jitted, sharded train step."""
 
 import math
+import warnings
 from typing import Any
 
 import flax.linen as nn
@@ -16,8 +17,12 @@ from rematlab.spec.cell import SHARDINGS
 from rematlab.spec.errors import InputError, Unsupported, unknown
 from rematlab.spec.plan import Plan
 from rematlab.train import adasum, fsdp
+from rematlab.train.conditions import Conditions
+from rematlab.train.loopable import loopable
+from rematlab.train.loss_scale import LossScale
 from rematlab.train.mesh import BATCH, LOGICAL_RULES, Devices, batch_size, device_list, make_mesh
-from rematlab.train.optimizer import all_layers, couples_layers, per_layer
+from rematlab.train.optimizer import arrange
+from rematlab.train.passes import head_block
 from rematlab.train.state import TrainState
 from rematlab.train.update import Update, microbatch_count
 from rematlab.workload import Tree, Workload
@@ -42,6 +47,8 @@ class Step:
         state_shapes: The state's shapes, each with its sharding.
         batch_sharding: Where a batch's leaves go.
         create: The jitted part of `init`.
+        workload: The one given, with blocks that can run in a loop.
+        can_fuse: Whether the optimizer can update a layer before the others have gradients.
     """
 
     def __init__(
@@ -52,63 +59,113 @@ class Step:
         mesh: Mesh,
         sharding: str,
     ) -> None:
-        self._workload, self._optimizer, self._plan = workload, optimizer, plan
-        self._mesh, self._sharding = mesh, sharding
+        self._given, self._plan, self._mesh, self._sharding = workload, plan, mesh, sharding
         self._batch_shards = math.prod(mesh.shape[axis] for axis in BATCH)
         params = jax.eval_shape(lambda: self._checked(workload.init(jax.random.key(0))))
-        if isinstance(optimizer, adasum.Adasum):
+        self.workload = loopable(workload)
+        self._uses_adasum = isinstance(optimizer, adasum.Adasum)
+        if self._uses_adasum:
             adasum.check(sharding, mesh.size)
-        coupled = couples_layers(optimizer, floats(params))
-        if coupled and plan.updates_in_backward:
+        self._optimizer = arrange(optimizer, workload, floats(params))
+        self.can_fuse = bool(self._optimizer.parts)
+        if plan.updates_in_backward and not self.can_fuse:
             raise Unsupported(
                 "fused_update and streamed update a layer before the other gradients exist, and "
-                "this optimizer needs them all, as clipping by global norm does. Clip each "
-                "layer (optax.clip_by_block_rms, optax.clip), or use another plan"
+                "this optimizer needs them all, as clipping by global norm does, or treats layers "
+                "differently. Clip each layer (optax.clip_by_block_rms, optax.clip), or use "
+                "another plan"
             )
-        layout = all_layers if coupled else per_layer
-        self._tx = layout(optimizer, [stack.layers for stack in workload.stacks])
-        shapes = jax.eval_shape(self._create, 0, params)
+        self._params, self._shards, self._has_loss_scale = params, [], False
+        shapes = jax.eval_shape(lambda params: self._create(0, params), params)
         specs = jax.tree.map(lambda _: jax.P(), shapes)
-        self._shards = []
         if sharding not in ("dp", "shard_map") and mesh.size > 1:
             split = fsdp.param_specs(workload, params, mesh)
             opt_state = fsdp.optimizer_specs(shapes.opt_state, params, split, mesh)
             specs = specs.replace(params=split, opt_state=opt_state)
             self._shards = fsdp.shards_of(workload, params, split, mesh)
-        self._on_device = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-        self._placement = self._streamed(self._on_device) if plan.streamed else self._on_device
-        self.state_shapes = jax.tree.map(_placed, shapes, self._placement)
+        self._replicated = NamedSharding(mesh, jax.P())
+        on_device = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        placement = self._streamed(on_device) if plan.streamed else on_device
+        self.state_shapes = jax.tree.map(_placed, shapes, placement)
+        # One sharding stands for a loss scale, or for none.
+        self._on_device = on_device.replace(loss_scale=self._replicated)
+        self._placement = placement.replace(loss_scale=self._replicated)
         self.batch_sharding = NamedSharding(mesh, jax.P(BATCH))
-        self.create = jax.jit(self._create, out_shardings=self._on_device)
+        self.create = self._jit_create()
         self._jitted = jax.jit(
             self._train_step,
             in_shardings=(self._placement, self.batch_sharding),
-            out_shardings=(self._placement, NamedSharding(mesh, jax.P())),
+            out_shardings=(self._placement, self._replicated),
             donate_argnums=0,
         )
+        self._warnings: dict[object, list[str]] = {}
+        if jnp.float16 in (workload.matrix_dtype, *(x.dtype for x in jax.tree.leaves(params))):
+            self._add_loss_scale()
+
+    def _jit_create(self) -> jax.stages.Wrapped:
+        return jax.jit(lambda *args: self._create(*args), out_shardings=self._on_device)
+
+    def _add_loss_scale(self) -> None:
+        shapes = jax.eval_shape(LossScale.unset)
+        placed = jax.tree.map(lambda x: _placed(x, self._replicated), shapes)
+        self.state_shapes = self.state_shapes.replace(loss_scale=placed)
+        self._has_loss_scale, self.create = True, self._jit_create()
+
+    def conditions(self, batch: Tree) -> Conditions:
+        """What holds of the workload on batches of this shape. Steps of any plan share it."""
+        key, known = _shape_key(batch), self._given.checks.results
+        if key not in known:
+            shapes = jax.eval_shape(lambda batch: batch, batch)
+            known[key] = Conditions(self._given, self.workload, self._params, shapes)
+        return known[key]
+
+    def check(self, batch: Tree) -> list[str]:
+        """The plan's warnings on such batches. Raises Unsupported if it would change the maths."""
+        if (key := _shape_key(batch)) not in self._warnings:
+            size = batch_size(batch, self._batch_shards)
+            count = microbatch_count(self._plan, size // self._batch_shards)
+            mapped = self._batch_shards if self._sharding == "shard_map" else 1
+            # Refuses chunks for a head that does not allow them, before a trial would try them.
+            head_block(self.workload, self._plan.loss_chunks)
+            self._warnings[key] = self.conditions(batch).check(self._plan, count, mapped)
+            for warning in self._warnings[key]:
+                warnings.warn(warning, stacklevel=3)
+        return self._warnings[key]
+
+    def prepare(self, batch: Tree) -> list[str]:
+        """`check`; and if the model computes in float16, states from now on have a loss scale."""
+        found = self.check(batch)
+        if not self._has_loss_scale and "float16" in self.conditions(batch).dtypes:
+            self._add_loss_scale()
+        return found
 
     def init(self, seed: int = 0, params: Tree = None) -> TrainState:
         """A state on the devices. `seed` draws the dropout, and the parameters unless given."""
         if params is not None:
             params = jax.device_put(self._checked(params), self._on_device.params)
         state = self.create(np.uint32(seed), params)
-        return jax.device_put(state, self._placement).replace(tx=self._tx)
+        return jax.device_put(state, self._placement).replace(tx=self._optimizer.whole)
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, dict[str, jax.Array]]:
-        """One update. The metrics are the batch's mean `loss` and its total `weight`."""
-        batch_size(batch, self._batch_shards)
+        """One update. The metrics are the batch's mean `loss` and its total `weight`.
+
+        In float16 there are also the `loss_scale`, and whether the gradient `overflowed` under it.
+        """
+        self.prepare(batch)
+        if self._has_loss_scale and state.loss_scale is None:
+            state = state.replace(loss_scale=LossScale.unset())
         batch = jax.device_put(batch, self.batch_sharding)
         new, metrics = self._jitted(state.replace(model=None, tx=None), batch)
         return new.replace(model=state.model, tx=state.tx), metrics
 
     def trace(self, batch: Tree) -> Any:
         """The step for a batch of this shape, allocating nothing: see `jax.stages.Traced`."""
-        batch_size(batch, self._batch_shards)
+        self.check(batch)
         shapes = jax.tree.map(lambda x: _placed(x, self.batch_sharding), batch)
         return self._jitted.trace(self.state_shapes, shapes)
 
     def _checked(self, params: Tree) -> Tree:
-        stacks = self._workload.stacks
+        stacks = self._given.stacks
         if not isinstance(params, dict) or set(params) != {"outer", "stacks"}:
             raise InputError('params: expected {"outer": tree, "stacks": (tree, ...)}')
         if len(params["stacks"]) != len(stacks):
@@ -123,10 +180,11 @@ class Step:
 
     def _create(self, seed: Any, params: Tree) -> TrainState:
         if params is None:
-            params = self._workload.init(jax.random.key(seed))
+            params = self._given.init(jax.random.key(seed))
         params = self._checked(params)
-        state = TrainState.create(None, floats(params), self._tx, seed=seed)
-        return state.replace(params=params, tx=None)
+        state = TrainState.create(None, floats(params), self._optimizer.whole, seed=seed)
+        loss_scale = LossScale.unset() if self._has_loss_scale else None
+        return state.replace(params=params, tx=None, loss_scale=loss_scale)
 
     def _streamed(self, placement: TrainState) -> TrainState:
         # A device that is not present lists no memories at all.
@@ -152,9 +210,16 @@ class Step:
         microbatches = microbatch_count(self._plan, size // self._batch_shards)
         axis = BATCH if self._sharding == "shard_map" else None
         update = Update(
-            self._workload, self._optimizer, self._plan, microbatches, axis, self._shards
+            self.workload,
+            self._optimizer,
+            self._plan,
+            microbatches,
+            axis,
+            self._shards,
+            self._uses_adasum,
+            scales_loss="float16" in self.conditions(batch).dtypes,
         )
-        inputs = state.replace(tx=self._tx), batch, jnp.arange(size, dtype=jnp.int32)
+        inputs = state, batch, jnp.arange(size, dtype=jnp.int32)
         if axis:
             # Unchecked, nothing is summed across devices but what Update sums itself.
             specs = jax.P(), jax.P(BATCH), jax.P(BATCH)
@@ -168,7 +233,12 @@ class Step:
                 nn.logical_axis_rules(LOGICAL_RULES),
             ):
                 state, metrics = update(*inputs)
-        return state.replace(tx=None), metrics
+        return state, metrics
+
+
+def _shape_key(batch: Tree) -> object:
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, *((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
 
 
 def _placed(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
@@ -189,7 +259,8 @@ def make_step(
 
     Args:
         workload: The model and its loss.
-        optimizer: Any Optax optimizer. It sees each layer's parameters as leaves of their own.
+        optimizer: An Optax optimizer. It gets the loss as `value` if it needs that. It sees the
+            tree that `from_model` was given, or else each layer's parameters as separate leaves.
         plan: A Plan, or the name of a built-in policy.
         devices: A list of devices, or how many to use. By default, all.
         sharding: `dp`, `shard_map`, `fsdp`, `fsdp_tp` or `hsdp`, as in a config.
@@ -197,8 +268,8 @@ def make_step(
         devices_per_host: For `hsdp`, how many share a copy of the weights. By default, a process's.
 
     Raises:
-        Unsupported: If the plan cannot work with this model or optimizer. What depends on the
-            batch's shape is raised by the first call.
+        Unsupported: If the plan cannot run this model or optimizer exactly. What depends on the
+            batch is raised by the first call.
 
     >>> from rematlab import make_workload
     >>> workload = make_workload("dummy", seq_len=8)

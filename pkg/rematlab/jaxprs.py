@@ -1,0 +1,151 @@
+"""Reads jaxprs: what is in them, what an output needs, and whether two compute the same."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+# Each element of the result follows from the operands' elements at the same place.
+ELEMENTWISE = frozenset(
+    {
+        *("abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2"),
+        *("atanh", "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type", "copy"),
+        *("cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1"),
+        *("floor", "ge", "gt", "imag", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p"),
+        *("logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "nextafter", "not", "or"),
+        *("pow", "real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left"),
+        *("shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square"),
+        *("stop_gradient", "sub", "tan", "tanh", "xor"),
+    }
+)
+# These run their one body once, on their operands.
+CALLS = frozenset(
+    {"jit", "closed_call", "checkpoint", "remat", "remat2", "custom_jvp_call", "custom_vjp_call"}
+)
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def dtypes_in(jaxpr: Jaxpr) -> set[str]:
+    """The dtypes of all that a jaxpr computes, by name."""
+    made = (var.aval for equation in equations(jaxpr) for var in equation.outvars)
+    return {str(aval.dtype) for aval in made if hasattr(aval, "dtype")}
+
+
+def bodies(equation: JaxprEqn) -> list[ClosedJaxpr]:
+    """The jaxprs that an equation runs, each with its constants."""
+    values = (v if type(v) is tuple else (v,) for v in equation.params.values())
+    return [
+        value if isinstance(value, ClosedJaxpr) else ClosedJaxpr(value, ())
+        for value in itertools.chain.from_iterable(values)
+        if isinstance(value, ClosedJaxpr | Jaxpr)
+    ]
+
+
+def source_line(equation: JaxprEqn) -> str:
+    """The file, line and column that made an equation."""
+    return source_info_util.summarize(equation.source_info).rpartition("/")[2].split(" (")[0]
+
+
+def _with_ends(jaxpr: Jaxpr, invars: Sequence[Var], outvars: Sequence[Var | Literal]) -> Jaxpr:
+    names = jaxpr.debug_info.with_unknown_names()
+    return jaxpr.replace(invars=list(invars), outvars=list(outvars), debug_info=names)
+
+
+def _only_for(jaxpr: Jaxpr, outvars: Sequence[Var | Literal]) -> Jaxpr:
+    """The equations that these variables need. JAX's own pruning would keep every print too."""
+    needed, kept = {var for var in outvars if isinstance(var, Var)}, []
+    for equation in reversed(jaxpr.eqns):
+        if needed.intersection(equation.outvars):
+            needed.update(var for var in equation.invars if isinstance(var, Var))
+            kept.append(equation)
+    return _with_ends(jaxpr.replace(eqns=kept[::-1]), jaxpr.invars, outvars)
+
+
+def needed_inputs(closed: ClosedJaxpr, *outvars: Var | Literal) -> set[Var]:
+    """The inputs that some variables follow from."""
+    _, used = dce_jaxpr(_only_for(closed.jaxpr, outvars), True)
+    return set(itertools.compress(closed.jaxpr.invars, used))
+
+
+def pruned(
+    closed: ClosedJaxpr, invars: Sequence[Var], outvars: Sequence[Var | Literal]
+) -> ClosedJaxpr:
+    """The part of a jaxpr that gives `outvars`, which must follow from `invars` alone."""
+    jaxpr, _ = dce_jaxpr(_only_for(closed.jaxpr, outvars), True, instantiate=True)
+    return ClosedJaxpr(_with_ends(jaxpr, invars, jaxpr.outvars), closed.consts)
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def constant_digest(value: Any) -> str:
+    """A hash of a literal's or a constant's dtype, shape and contents."""
+    if isinstance(value, jax.core.Tracer):
+        return _hash("traced", id(value))
+    if jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return _hash(array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
+
+
+def settings_digest(equation: JaxprEqn) -> str:
+    """A hash of an equation's parameters, with the jaxprs among them."""
+
+    def describe(value: object) -> object:
+        if type(value) is tuple:
+            return tuple(map(describe, value))
+        if isinstance(value, ClosedJaxpr | Jaxpr) or callable(value):
+            return None
+        return re.sub(r"0x[0-9a-f]+", "", repr(value))
+
+    inner = [digests(body, range(len(body.jaxpr.invars))) for body in bodies(equation)]
+    return _hash({key: describe(value) for key, value in equation.params.items()}, inner)
+
+
+def digests(closed: ClosedJaxpr, labels: Sequence[object]) -> list[object]:
+    """For each output, a hash of the formula that gives it from inputs with these labels.
+
+    Equal hashes mean equal values. An input that is passed on unchanged keeps its label. An
+    elementwise formula has the same hash at any shape.
+    """
+    jaxpr = closed.jaxpr
+    known: dict[Var, object] = dict(zip(jaxpr.invars, labels, strict=True))
+    known |= dict(zip(jaxpr.constvars, map(constant_digest, closed.consts), strict=True))
+
+    def read(var: Var | Literal) -> object:
+        return constant_digest(var.val) if isinstance(var, Literal) else known[var]
+
+    for equation in jaxpr.eqns:
+        results = _equation_digests(equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _equation_digests(equation: JaxprEqn, inputs: list[object]) -> list[object]:
+    name = equation.primitive.name
+    shapes = [getattr(var.aval, "shape", ()) for var in equation.invars]
+    if name in CALLS:
+        return digests(bodies(equation)[0], inputs)
+    if name == "cond":
+        branches = (digests(branch, inputs[1:]) for branch in bodies(equation))
+        return [_hash(name, inputs[0], each) for each in zip(*branches, strict=True)]
+    if name == "broadcast_in_dim" and not shapes[0]:
+        return inputs
+    formula = _hash(name, settings_digest(equation), inputs, name in ELEMENTWISE or shapes)
+    return [f"{formula} {place}" for place in range(len(equation.outvars))]
