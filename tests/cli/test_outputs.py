@@ -111,6 +111,22 @@ def test_other_files_stay_and_a_command_replaces_its_own(tmp_path, writer, made)
     assert (tmp_path / made).exists()
 
 
+@pytest.mark.parametrize(("writer", "name"), [("plan", "plan.yaml"), ("frontier", "config.yaml")])
+@pytest.mark.parametrize("has_ledger", [True, False])
+def test_a_plans_own_output_is_replaced_until_it_is_edited(tmp_path, writer, name, has_ledger):
+    def again():
+        if not has_ledger:
+            (tmp_path / ".rematlab-files.json").unlink()
+        WRITERS[writer](tmp_path)
+
+    WRITERS[writer](tmp_path)
+    again()
+    with (tmp_path / name).open("a") as file:
+        file.write("# The one for the paper.\n")
+    with pytest.raises(InputError, match=f"{name}: is in the way"):
+        again()
+
+
 def test_train_keeps_the_plan_file_that_it_was_given_and_that_stays_the_users(tmp_path):
     Plan(name="mine", microbatches=2).write(tmp_path / "plan.yaml")
     written = (tmp_path / "plan.yaml").stat().st_mtime_ns

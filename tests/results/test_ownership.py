@@ -106,6 +106,25 @@ def test_a_released_figure_stays_ours_when_its_page_is_deleted(tmp_path):
     assert [Output(folder).owns(f"figures/{n}.png") for n in ("pareto", "fits")] == [True, False]
 
 
+def test_a_figure_in_another_format_is_the_releases_only_if_all_have_that_format(tmp_path):
+    folder = released("results", tmp_path)
+    output, others = Output(folder), [png.with_suffix(".svg") for png in folder.glob("*/*.png")]
+    Figure().savefig(folder / "figures/pareto.svg")
+    assert not output.owns("figures/pareto.svg")
+    for path in others:
+        Figure().savefig(path)
+    assert output.owns("figures/pareto.svg")
+    output.write({"figures/pareto.png": (folder / "figures/pareto.png").read_bytes()})
+    assert not output.owns("figures/pareto.svg")
+
+
+def test_the_plans_that_a_run_found_are_ours_and_other_json_is_not(tmp_path):
+    found = {"0.10.2 cpu {}": {"version": 1, "name": "auto", "microbatches": 2}}
+    for stored, is_ours in ((found, True), ({"lr": 0.1}, False), ({}, False), ([1], False)):
+        (tmp_path / "auto.json").write_text(json.dumps(stored))
+        assert Output(tmp_path, "train").owns("auto.json") == is_ours
+
+
 def test_only_a_plan_that_the_planner_wrote_is_replaced_by_it(tmp_path):
     shutil.copy(next(V1.glob("results/cells/*auto*/plan.yaml")), tmp_path / "found.yaml")
     Plan(name="mine").write(tmp_path / "mine.yaml")

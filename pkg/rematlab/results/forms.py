@@ -45,9 +45,16 @@ def _is_page(path: Path) -> bool:
 
 
 def _is_figure(path: Path) -> bool:
-    png, page = path.with_suffix(".png").read_bytes(), path.parents[1] / files.PAGE
-    if path.suffix != ".png" and b"Matplotlib" not in path.read_bytes():
-        return False
+    if path.suffix == ".png":
+        return _is_png(path)
+    # A report draws all of its figures in another format, or none.
+    drawn = [png for png in path.parent.glob("*.png") if is_ours(png, "run")]
+    others = [png.with_suffix(path.suffix) for png in drawn]
+    return path in others and all(b"Matplotlib" in one.read_bytes() for one in others)
+
+
+def _is_png(path: Path) -> bool:
+    png, page = path.read_bytes(), path.parents[1] / files.PAGE
     # A page holds the PNG files that were drawn with it.
     if page.is_file():
         return b"Matplotlib" in png and base64.b64encode(png) in page.read_bytes()

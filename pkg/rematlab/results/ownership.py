@@ -69,9 +69,12 @@ class Output:
         path = self.folder / name
         if path.is_symlink() or not path.is_file():
             return False
-        entry = self._ledger().get(name)
+        ledger = self._ledger()
+        entry = ledger.get(name)
         if entry is None:
-            return forms.is_ours(path, self.by)
+            # A figure is listed in all of its formats at once.
+            is_added = str(Path(name).with_suffix(".png")) in ledger
+            return not is_added and forms.is_ours(path, self.by)
         content = path.read_bytes()
         as_written = entry["by"] == self.by and _sha256(content) in entry["sha256"]
         return as_written or forms.is_remnant(content)
