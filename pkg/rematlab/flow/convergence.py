@@ -5,6 +5,7 @@ Usage: python -m rematlab.flow.convergence OUTPUT DONE [DONE ...]
 
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from rematlab.flow.fingerprint import as_word, digest, fingerprint
@@ -15,6 +16,8 @@ from rematlab.spec.config import Config, Source
 from rematlab.spec.errors import located
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.training import load_training
+
+_MARKER = "converged-"
 
 
 def runs_of(config: Config) -> dict[str, str]:
@@ -39,6 +42,11 @@ def runs_of(config: Config) -> dict[str, str]:
     return runs
 
 
+def marker_of(runs: Iterable[str]) -> str:
+    """The name of the target's output. While that exists, Snakemake makes no missing run."""
+    return f"{_MARKER}{digest(*runs)}"
+
+
 def main(output: Path, *markers: Path) -> None:
     """Write convergence.parquet from the finished runs."""
     rows = []
@@ -46,6 +54,9 @@ def main(output: Path, *markers: Path) -> None:
         policy = Plan.read(run / files.PLAN).name
         rows += [row | {"policy": policy} for row in read_rows(run / files.METRICS)]
     write_rows(output / files.CONVERGENCE, rows, schema.CONVERGENCE)
+    # The table is no longer that of earlier runs, should their data come back.
+    for earlier in (output / files.STATE).glob(f"{_MARKER}*"):
+        earlier.unlink()
 
 
 if __name__ == "__main__":
