@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).parents[1]
 # The catalog and the config reader are absent on purpose: a cell holds what they resolved to.
 _SOURCES = {
     "compile": (
+        "jaxprs.py",
         "workload.py",
         *(f"spec/{name}.py" for name in ("cell", "model", "plan", "target")),
         *(f"{package}/*.py" for package in ("measure", "models", "remat", "train")),

@@ -9,9 +9,7 @@ from typing import Any
 
 from rematlab.spec.errors import InputError, quote
 from rematlab.spec.model import UserModel
-from rematlab.spec.paths import PYTHON_REFERENCE, is_user_model, path_from
-
-__all__ = ["is_user_model", "resolve_user_model", "source_digest"]
+from rematlab.spec.paths import PYTHON_REFERENCE, path_from
 
 MAX_SOURCE_BYTES = 4 * 2**20
 
