@@ -1,4 +1,4 @@
-"""Rule 1 as a property: a drawn model of a user's trains as it does without rematlab, or is refused.
+"""Rule 1 as a property: a drawn user's model trains as it does without rematlab, or is refused.
 
 The plain side uses nothing of rematlab: each framework's own way to split off what is trained, a
 Python loop over the layers, `jax.grad` and Optax.
@@ -289,7 +289,7 @@ def sgd_after(*first):
 
 
 contrib = optax.contrib
-# Adam and its kin get a large epsilon, so that rounding in a tiny gradient is not made a whole step.
+# Adam and its kin get a large epsilon, so that rounding in a tiny gradient is not a whole step.
 OPTIMIZERS = {
     "momentum": lambda: optax.sgd(0.1, 0.9),
     "adamw by name": lambda: optax.adamw(
@@ -328,6 +328,18 @@ OPTIMIZERS = {
     "sophia": lambda: contrib.sophia(0.02),
     "private": lambda: contrib.dpsgd(0.1, 1, 0.1, 0),
 }
+ELEMENTWISE = (
+    "momentum",
+    "adamw by name",
+    "multi steps",
+    "injected",
+    "plateau",
+    "ademamix",
+    "cocob",
+)
+BY_TENSOR = ("decay by rank", "lamb", "adafactor", "novograd", "sm3")
+# These need the loss function itself, two sets of weights, or each example's gradient.
+NEED_MORE = ("lbfgs", "lookahead", "sophia", "private")
 PLANS = [
     ({}, {}),
     ({"save": ["everything"]}, {"devices": 2, "sharding": "fsdp"}),
@@ -351,13 +363,35 @@ class Draw(NamedTuple):
 
 def draw(seed):
     rng = random.Random(seed)
-
-    def mostly_first(table):
-        return rng.choice(list(table)) if rng.random() < 0.5 else next(iter(table))
-
     framework, optimizer = FRAMEWORKS[seed % 4], list(OPTIMIZERS)[seed // 2 % len(OPTIMIZERS)]
-    shape = rng.choice(TRAITS), mostly_first(CARRIES), mostly_first(LOSSES)
-    return Draw(framework, *shape, optimizer, *rng.choice(PLANS))
+    # Most draws are of kinds that must run, so that most compare numbers.
+    while True:
+        shape = (rng.choice(list(table)) for table in (TRAITS, CARRIES, LOSSES))
+        one = Draw(framework, *shape, optimizer, *rng.choice(PLANS))
+        if not causes_to_refuse(one) or rng.random() < 0.1:
+            return one
+
+
+def causes_to_refuse(one):
+    """The words of each refusal that this draw deserves. Any other would be a fault."""
+    is_stacked = (one.framework, one.trait) == (plain_jax, "stacked")
+    is_split = "microbatches" in one.plan or one.where.get("sharding") == "shard_map"
+    couples = one.carry == "batch statistics" or one.loss in ("masked mean", "sum", "contrastive")
+    # With a weight of 1, each part would count an auxiliary loss's sum as a mean.
+    couples |= (one.carry, one.loss) == ("auxiliary loss", "mean")
+    by_layer = ELEMENTWISE if is_stacked else (*ELEMENTWISE, *BY_TENSOR)
+    causes = {
+        "differs from layer 0": one.trait == "constants" and one.framework is not linen,
+        "needs a Python value": one.carry == "counter in an if",
+        "changes the dtype": one.carry == "rounded first",
+        "changes the structure": one.carry == "late entry",
+        "examples of a batch to be independent": is_split and couples,
+        "fused_update": "fused_update" in one.plan and one.optimizer not in by_layer,
+        # SM3 has no rule for a scalar, such as the plain model's gain.
+        "optimizer: ": one.optimizer in NEED_MORE
+        or (one.optimizer, one.framework) == ("sm3", plain_jax),
+    }
+    return [words for words, applies in causes.items() if applies]
 
 
 def batch_of(step):
@@ -387,7 +421,7 @@ def functions(one):
 def plain_losses(one):
     model, embed, block, head = functions(one)
     trained, rebuild = model.split(model.init(jax.random.key(0)))
-    optimizer = optax.with_extra_args_support(OPTIMIZERS[one.optimizer]())
+    optimizer = OPTIMIZERS[one.optimizer]()
 
     def loss(trained, batch):
         net = rebuild(trained)
@@ -402,7 +436,8 @@ def plain_losses(one):
     @jax.jit
     def step(trained, state, batch):
         value, grads = jax.value_and_grad(loss)(trained, batch)
-        updates, state = optimizer.update(grads, state, trained, value=value)
+        extra = {"value": value} if one.optimizer in ("polyak", "plateau", "momo") else {}
+        updates, state = optimizer.update(grads, state, trained, **extra)
         return optax.apply_updates(trained, updates), state, value
 
     state, losses = optimizer.init(trained), []

@@ -143,3 +143,21 @@ def test_splitting_the_work_lowers_memory(plan):
         for fields in ({}, plan)
     )
     assert split < 0.5 * whole
+
+
+def test_a_mask_is_called_on_each_part_and_noise_differs_between_layers():
+    workload = Workload(
+        init=lambda key: {"outer": {}, "stacks": ({"w": jnp.ones(2), "bias": jnp.ones(2)},)},
+        embed=lambda outer, batch, ctx: (batch, None),
+        stacks=(Stack(lambda params, x, shared, ctx: x, 2),),
+        head=lambda outer, x, batch, ctx: (x.sum(), 1),
+    )
+
+    def moved(optimizer):
+        return train(workload, "full", np.ones(1, "float32"), optimizer, 1, devices=1)[2]["stacks"][
+            0
+        ]
+
+    decayed = moved(optax.add_decayed_weights(1, lambda part: {k: k != "bias" for k in part}))
+    assert decayed["w"].all() and not decayed["bias"].any()
+    assert abs(np.diff(moved(optax.add_noise(1, 0, 0))["w"])) > 1e-3

@@ -77,7 +77,8 @@ def _load(path: Path, ema: bool) -> tuple[Cell, Tree]:
     own = {key: value for key, value in fixed.items() if key in Training.model_fields}
     optimizer = optimizer_for(cell.optimizer, Training.parse(own | {"steps": 1, "data": SYNTHETIC}))
     shapes = make_step(workload_of(cell), optimizer, Plan(), devices=1).state_shapes
-    state = checkpoints.restore(path, shapes if ema else shapes.replace(opt_state=None))
+    wanted = shapes.replace(opt_state=shapes.opt_state if ema else None, loss_scale=None)
+    state = checkpoints.restore(path, wanted)
     return cell, averaged_params(state.params, state.opt_state) if ema else state.params
 
 

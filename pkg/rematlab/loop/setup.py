@@ -1,6 +1,5 @@
 """From a training config to its tokenizers, step and first state."""
 
-import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +27,7 @@ from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.training import TrainConfig
 from rematlab.spec.user_model import resolve_user_model
 from rematlab.train import ranks
+from rematlab.train.optimizer import with_optimizer
 from rematlab.train.state import TrainState
 
 # A run may go on under another plan, device count, sharding or kernels, but not with these changed.
@@ -87,7 +87,7 @@ def program_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Pr
     for key, reason in unused_keys(config, has_own_optimizer=bool(plain.optimizer)).items():
         say(f"{key}: has no effect, since {reason}.")
     optimizer = optimizer_for(cell.optimizer, config.training, plain.optimizer)
-    workload = dataclasses.replace(plain, optimizer=optimizer)
+    workload = with_optimizer(plain, optimizer)
     if cell.plan == AUTO:
         path = run / "auto.json"
         known = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}

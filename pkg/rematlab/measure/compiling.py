@@ -21,6 +21,7 @@ from rematlab.models.user import ignored_settings
 from rematlab.remat.rewrite import DOT_NAME
 from rematlab.remat.trees import floats, sum_dtype
 from rematlab.results.store import Row
+from rematlab.spec.catalog import POLICIES
 from rematlab.spec.errors import quote
 from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Plan
 from rematlab.spec.units import format_bytes
@@ -95,6 +96,10 @@ def _unmatched(program: Program, parts: Parts) -> list[str]:
 
 def _keeping_nothing(program: Program, parts: Parts) -> list[str]:
     plan = program.cell.plan
+    # MaxText's presets name a tensor that our own blocks never need, as docs/plans.md says.
+    is_preset = plan.name in POLICIES and plan == Plan.named(plan.name)
+    if is_preset and program.given.checks.built_in:
+        return []
     choices = {choice for stack in program.workload.stacks for choice in plan.choices(stack.layers)}
     return [
         f"the name {quote(name)} keeps nothing: the backward pass does not read that tensor"

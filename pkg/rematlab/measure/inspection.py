@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from rematlab.measure.absent import devices_of
 from rematlab.measure.compiler import compile_traced
 from rematlab.measure.flops import Uncountable, live, matmul_flops
-from rematlab.measure.program import peak_bytes
+from rematlab.measure.program import check_sizes, peak_bytes
 from rematlab.measure.residuals import WRAPPERS, name_and_source, tensor_row
 from rematlab.models.attention import tracing_for
 from rematlab.results.store import Row
@@ -139,6 +139,7 @@ def inspect(
         traced = jitted.trace(*(_on_target(shapes, hardware) if hardware else shapes))
     if hardware and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(shapes)):
         raise InputError("shapes: holds no array to place on the target. Pass at least one")
+    check_sizes(traced)
     compiled, jaxpr, flops = compile_traced(traced), live(traced.jaxpr), None
     with contextlib.suppress(Uncountable):
         flops = matmul_flops(jaxpr)

@@ -24,7 +24,7 @@ from rematlab.train import ranks
 from rematlab.train.loopable import loopable
 from rematlab.train.optimizer import apart, optimizer_of, stacked, with_optimizer
 from rematlab.train.optimizer_tree import own_tree_for
-from rematlab.train.optimizer_view import widened
+from rematlab.train.optimizer_view import updated, widened
 from rematlab.train.passes import first_context, stack_contexts
 from rematlab.workload import Context, Tree, Workload, map_parts, original_of
 
@@ -97,7 +97,7 @@ class OwnModelCheck:
     def __init__(self, cell: Cell) -> None:
         given = workload_of(cell)
         self._workload = given if given.optimizer else with_optimizer(given, optimizer_of(cell))
-        self._optimizer = optax.with_extra_args_support(self._workload.optimizer)
+        self._optimizer = self._workload.optimizer
         seeing = optax.chain(_SEE_GRADIENT, self._optimizer)
         self.program = Program(cell, with_optimizer(_without_randomness(self._workload), seeing))
         shapes = self.program.step.state_shapes.params, self.program.batch_shapes(cell.batch_size)
@@ -131,9 +131,7 @@ class OwnModelCheck:
     def _plain_update(self, state: Tree, params: Tree, grads: Tree, loss: jax.Array) -> Tree:
         own = self._own_tree(params)
         state = self._optimizer.init(widened(own)) if state is None else state
-        updates, state = self._optimizer.update(
-            self._own_tree(grads), state, widened(own), value=loss
-        )
+        updates, state = updated(self._optimizer, self._own_tree(grads), state, widened(own), loss)
         return state, own, optax.apply_updates(own, updates)
 
     def errors(self, step: jax.stages.Compiled, reference: jax.stages.Compiled) -> Errors:

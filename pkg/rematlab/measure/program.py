@@ -6,17 +6,24 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 
+from rematlab.jaxprs import equations
 from rematlab.measure.absent import devices_of
 from rematlab.models.attention import tracing_for
 from rematlab.models.build import workload_of
+from rematlab.remat.trees import tree_bytes
 from rematlab.spec.cell import Cell
+from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
+from rematlab.spec.units import format_bytes
 from rematlab.train.mesh import Devices
 from rematlab.train.optimizer import optimizer_of, with_optimizer
 from rematlab.train.state import TrainState
 from rematlab.train.step import make_step
 from rematlab.workload import Tree, Workload
+
+MAX_TENSOR_BYTES = 2**53
 
 
 def peak_bytes(stats: Any, memory: str = "") -> int:
@@ -27,6 +34,18 @@ def peak_bytes(stats: Any, memory: str = "") -> int:
         for part in ("argument", "output", "alias", "temp")
     )
     return argument + output - alias + temp
+
+
+def check_sizes(traced: jax.stages.Traced) -> None:
+    """Refuse a program whose sizes would overflow the compiler's 64-bit sums, and abort it."""
+    jaxpr = traced.jaxpr.jaxpr
+    made = (var for equation in equations(jaxpr) for var in equation.outvars)
+    for tensor in (var.aval for var in (*jaxpr.invars, *made)):
+        if isinstance(tensor, ShapedArray) and tree_bytes(tensor) > MAX_TENSOR_BYTES:
+            raise Unsupported(
+                f"the step has a tensor of shape {list(tensor.shape)}, over the limit of "
+                f"{format_bytes(MAX_TENSOR_BYTES)}. Lower batch_size, seq_len or the model's sizes"
+            )
 
 
 class Program:
@@ -64,6 +83,7 @@ class Program:
             self.workload, batch = self.step.workload, self.batch_shapes(cell.batch_size)
             self.warnings = self.step.prepare(batch)
             self.conditions, self.traced = self.step.conditions(batch), self.step.trace(batch)
+        check_sizes(self.traced)
 
     def tracing(self) -> AbstractContextManager[None]:
         """Within this, the workload uses the kernels of the cell's target."""

@@ -70,7 +70,7 @@ def _kept_names(recording: Recording) -> set[str]:
 
     def names(var: Var | Literal, jaxpr: Jaxpr) -> set[str]:
         maker = next((one for one in jaxpr.eqns if var in one.outvars), None)
-        if maker is None:
+        if maker is None or isinstance(var, Literal):
             return set()
         place = maker.outvars.index(var)
         if maker.primitive.name == "name":
@@ -82,8 +82,9 @@ def _kept_names(recording: Recording) -> set[str]:
             inner = body.outvars[place]
             found |= names(inner, body)
             # A call may hand its operand back, for its own backward pass.
-            if inner in body.invars and len(body.invars) == len(maker.invars):
-                found |= names(maker.invars[body.invars.index(inner)], jaxpr)
+            if len(body.invars) == len(maker.invars):
+                for own, operand in zip(body.invars, maker.invars, strict=True):
+                    found |= names(operand, jaxpr) if own is inner else set()
         return found
 
     return {name for var in recording.residuals for name in names(var, recording.jaxpr.jaxpr)}

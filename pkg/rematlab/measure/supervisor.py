@@ -38,6 +38,8 @@ BAD_MODEL, BUG = "(The model or its config is at fault.)", "(The worker failed.)
 _REFUSED_FLAG = re.compile(
     r"^[EF]\d{4} .* (?:parse_flags_from_env|command_line_flags)\.cc:\d+\] (.*)", re.MULTILINE
 )
+# XLA would number further virtual devices as those of another process.
+MAX_CPU_DEVICES = 2048
 # Its exit code when another rank is gone.
 RANK_LOST = 3
 # Set for a worker whose program no later stage will run.
@@ -66,7 +68,7 @@ class WorkerFailed(RuntimeError):
 def cell_environment(cell: Cell) -> dict[str, str]:
     """The variables that must be set before JAX starts."""
     variables = host.jax_defaults(compile_only=bool(cell.target)) | {
-        "JAX_NUM_CPU_DEVICES": str(1 if cell.target else cell.devices),
+        "JAX_NUM_CPU_DEVICES": str(1 if cell.target else min(cell.devices, MAX_CPU_DEVICES)),
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {cell.xla_flags}".strip(),
     }
     if cell.memory_fraction:

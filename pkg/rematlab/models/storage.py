@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PathParts
 
 from rematlab.models.skeleton import Role, Slot, filled, is_nnx, is_variable, name_of, slots_in
 from rematlab.spec.errors import InputError, quote
@@ -190,7 +191,7 @@ class Storage:
             return jax.tree.map(
                 lambda leaf: arrays.get(leaf) if isinstance(leaf, Slot) else None, self.skeleton
             )
-        flat = {}
+        flat: dict[Slot, PathParts] = {}
         for path, node in jax.tree.leaves_with_path(self.skeleton, is_leaf=is_variable):
             for slot in jax.tree.leaves(node):
                 if isinstance(slot, Slot) and slot in self.trained and slot not in flat:
@@ -198,7 +199,7 @@ class Storage:
         return nnx.from_flat_state({path: arrays.get(slot) for slot, path in flat.items()})
 
 
-def state_path(path: jax.tree_util.KeyPath) -> tuple[str | int, ...]:
+def state_path(path: jax.tree_util.KeyPath) -> PathParts:
     """A pytree's path as NNX writes it."""
     kinds = ("key", "idx", "name")
     return tuple(next(getattr(key, k) for k in kinds if hasattr(key, k)) for key in path)

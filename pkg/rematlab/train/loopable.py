@@ -50,7 +50,7 @@ def loopable(workload: Workload) -> Workload:
         both = _pair("head", "(loss_sum, weight)", workload.head(outer, unpacked(x), batch, ctx))
         if any(map(jnp.shape, both)):
             raise InputError("head: gives arrays as (loss_sum, weight). Sum each to one number")
-        return both
+        return jnp.asarray(both[0], jnp.float32), jnp.asarray(both[1], jnp.float32)
 
     def logits(outer: Tree, x: Tree, batch: Tree, ctx: Context) -> jax.Array:
         assert workload.logits

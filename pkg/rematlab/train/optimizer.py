@@ -64,7 +64,7 @@ def apart(params: Tree, depths: Sequence[int]) -> Tree:
 
 
 def stacked(params: Tree) -> Tree:
-    """The inverse of `apart`. A stack that is no list of layers passes."""
+    """The inverse of `apart`. A stack that is no list of layers passes as it is."""
     stacks = (
         jax.tree.map(lambda *x: jnp.stack(x), *stack) if isinstance(stack, list) else stack
         for stack in params["stacks"]
@@ -114,15 +114,31 @@ def _listed(shapes: Tree, counts: Sequence[int]) -> Tree:
     return {"outer": shapes["outer"], "stacks": stacks}
 
 
-def _parts_agree(whole: View, shapes: Tree, outer: View, layers: Sequence[View]) -> bool:
+def _parts_agree(whole: View, shapes: Tree, outer: View, layer: View) -> bool:
     """Whether updating part by part gives every parameter the formula that `whole` gives it."""
     names = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), shapes)
-    steps = max(view.memory_steps() for view in (whole, outer, *layers))
-    by_part = outer.formulas(names["outer"], steps)
-    for view, stack in zip(layers, names["stacks"], strict=True):
-        for layer in stack if isinstance(stack, list) else [stack]:
-            by_part |= view.formulas(layer, steps)
+    steps = max(view.memory_steps() for view in (whole, outer, layer))
+    by_part, (stack,) = outer.formulas(names["outer"], steps), names["stacks"]
+    for own in stack if isinstance(stack, list) else [stack]:
+        by_part |= layer.formulas(own, steps)
     return by_part == whole.formulas(names, steps)
+
+
+def _treats_parts_alone(whole: View, shapes: Tree) -> bool:
+    """Whether no part's update reads another part, and both layers of a stack get one formula."""
+    steps = whole.memory_steps()
+
+    def formulas(part: str, others: str) -> list[list[object]]:
+        def name(path: jax.tree_util.KeyPath, _: Tree) -> str:
+            text = jax.tree_util.keystr(path)
+            return f"own{text.removeprefix(part)}" if text.startswith(part) else others + text
+
+        found = whole.formulas(jax.tree.map_with_path(name, shapes), steps)
+        return [formula for name, formula in found.items() if name.startswith("own")]
+
+    stacks = (f"['stacks'][{index}]" for index in range(len(shapes["stacks"])))
+    pairs = [("['outer']", "['outer']"), *((f"{stack}[0]", f"{stack}[1]") for stack in stacks)]
+    return all(formulas(one, "these") == formulas(other, "those") for one, other in pairs)
 
 
 def _by_parts(outer: View, layers: Sequence[View], depths: Sequence[int]) -> Arranged:
@@ -133,12 +149,11 @@ def _by_parts(outer: View, layers: Sequence[View], depths: Sequence[int]) -> Arr
 def _on_our_trees(
     optimizer: optax.GradientTransformation, shapes: Tree, depths: Sequence[int]
 ) -> Arranged:
-    outer = View(optimizer, shapes["outer"])
-    layers = [View(optimizer, layer_shapes(stack)) for stack in shapes["stacks"]]
     # These layers have no names that could set them apart, so two stand for all.
     two = _listed(shapes, [2] * len(depths))
-    if _parts_agree(View(optimizer, two), two, outer, layers):
-        return _by_parts(outer, layers, depths)
+    if _treats_parts_alone(View(optimizer, two), two):
+        layers = [View(optimizer, layer_shapes(stack)) for stack in shapes["stacks"]]
+        return _by_parts(View(optimizer, shapes["outer"]), layers, depths)
     return Arranged(_at_once(View(optimizer, _listed(shapes, depths)), depths), ())
 
 
@@ -159,7 +174,7 @@ def _on_own_tree(
         outer = View(optimizer, shapes["outer"], lambda tree: own_tree(tree, [None, *others]))
         first = layer_shapes(shapes["stacks"][0])
         layer = View(optimizer, first, lambda tree: own_tree(None, [tree, *others]))
-        if _parts_agree(whole, every, outer, [layer]):
+        if _parts_agree(whole, every, outer, layer):
             return _by_parts(outer, [layer], [depth])
     at_once = Optimizer(whole.init, whole.update) if is_stacked else _at_once(whole, [depth])
     return Arranged(at_once, ())

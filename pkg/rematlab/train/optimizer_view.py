@@ -1,5 +1,6 @@
 """An Optax optimizer that sees our parameters in the arrangement that it was written for."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -21,6 +22,20 @@ def optimizer_dtype(param_dtype: DTypeLike) -> DTypeLike:
 def widened(tree: Tree) -> Tree:
     """Parameters or gradients in the dtypes in which an optimizer gets them."""
     return jax.tree.map(lambda x: x.astype(optimizer_dtype(x.dtype)), tree)
+
+
+def updated(
+    optimizer: optax.GradientTransformation,
+    grads: Tree,
+    state: Tree,
+    params: Tree,
+    loss: jax.Array | None,
+) -> tuple[Tree, Tree]:
+    """Optax's `update`, with the loss as `value` if the optimizer cannot do without."""
+    try:
+        return optimizer.update(grads, state, params)
+    except (TypeError, ValueError):
+        return optax.with_extra_args_support(optimizer).update(grads, state, params, value=loss)
 
 
 def _numbered(tree: Tree) -> Tree:
@@ -48,14 +63,16 @@ class View:
         shapes: Tree,
         arrange: Callable[[Tree], Tree] = lambda tree: tree,
     ) -> None:
-        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._optimizer = optimizer
         self._ours: Tree = jax.tree.structure(shapes)
         self._theirs: Tree
         self._order, self._theirs = jax.tree.flatten(arrange(_numbered(shapes)))
         params = self._arranged(jax.eval_shape(widened, shapes))
         try:
             self._init_jaxpr, state = jax.make_jaxpr(optimizer.init, return_shape=True)(params)
-            updates, after = self._trace_update(params, state)
+            self._update_jaxpr, (updates, after) = jax.make_jaxpr(
+                functools.partial(updated, optimizer), return_shape=True
+            )(params, state, params, jax.ShapeDtypeStruct((), jnp.float32))
         except Exception as error:  # Optax raises anything, from AttributeError to ValueError.
             raise Unsupported(
                 "optimizer: fails as `update(grads, state, params, value=loss)` on this model's "
@@ -68,24 +85,6 @@ class View:
         self._state_dtypes = [leaf.dtype for leaf in jax.tree.leaves(after)]
         stored = jax.tree.map(self._restored, _numbered(state), is_leaf=self._is_arranged)
         self._state_order, self._stored = jax.tree.flatten(stored)
-
-    def _trace_update(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
-        def trace() -> tuple[Tree, Tree]:
-            self._update_jaxpr, shapes = jax.make_jaxpr(
-                lambda *args: self._their_update(*args), return_shape=True
-            )(params, state, params, jax.ShapeDtypeStruct((), jnp.float32))
-            return shapes
-
-        self._needs_loss = False
-        try:
-            return trace()
-        except (TypeError, ValueError):
-            self._needs_loss = True
-            return trace()
-
-    def _their_update(self, grads: Tree, state: Tree, params: Tree, loss: object) -> Tree:
-        extra = {"value": loss} if self._needs_loss else {}
-        return self._optimizer.update(grads, state, params, **extra)
 
     def _arranged(self, tree: Tree) -> Tree:
         leaves = jax.tree.leaves(tree)
@@ -125,7 +124,7 @@ class View:
             self._state, [by_place[place] for place in range(len(by_place))]
         )
         grads, params = (self._arranged(widened(tree)) for tree in (grads, params))
-        updates, theirs = self._their_update(grads, theirs, params, value)
+        updates, theirs = updated(self._optimizer, grads, theirs, params, value)
         ours = self._restored(jax.tree.unflatten(self._theirs, jax.tree.leaves(updates)))
         return ours, self._stored_state(theirs)
 

@@ -1,0 +1,232 @@
+"""A split is used only where it leaves the loss alone."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import rematlab
+from rematlab import Plan, Positionwise, Unsupported
+from rematlab.measure.program import Program
+from rematlab.planner.search import Search
+from rematlab.train.splits import Split
+from tests.helpers import ROOT, TINY, cell, python
+
+WIDTH, LENGTH = 4, 6
+
+
+def summed(outer, x, batch, ctx):
+    return ((x - batch["y"]) ** 2).sum(), x.size
+
+
+def contrastive(outer, x, batch, ctx):
+    return -jnp.trace(jax.nn.log_softmax(x.mean(1) @ batch["y"].mean(1).T)), len(x)
+
+
+def masked_mean(outer, x, batch, ctx):
+    return ((x**2).sum(-1) * batch["mask"]).sum() / batch["mask"].sum(), 1
+
+
+def sample_batch(key, size):
+    x, y = jax.random.normal(key, (2, size, LENGTH, WIDTH))
+    return {"x": x, "y": y, "mask": jnp.ones((size, LENGTH))}
+
+
+def workload(branch=jnp.tanh, head=summed):
+    return rematlab.Workload(
+        init=lambda key: {"outer": {}, "stacks": (jax.random.normal(key, (2, WIDTH, WIDTH)),)},
+        embed=lambda outer, batch, ctx: (batch["x"], None),
+        stacks=(rematlab.Stack(Positionwise(lambda w, x, shared, ctx: x + branch(x @ w)), 2),),
+        head=head,
+        positionwise_head=True,
+        sample_batch=sample_batch,
+    )
+
+
+BATCH = jax.eval_shape(lambda: sample_batch(jax.random.key(0), 8))
+
+
+def step_of(model, plan="full", **where):
+    return rematlab.make_step(model, optax.sgd(0.1), plan, **({"devices": 1} | where))
+
+
+def clipped_by_norm(x):
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, dy: (dy / jnp.linalg.norm(dy),))
+    return function(x)
+
+
+def recurrent(x):
+    return jax.lax.scan(lambda h, row: (jnp.tanh(h + row),) * 2, x[:, 0], x.swapaxes(0, 1))[1]
+
+
+BRANCHES = {
+    "softmax": jax.nn.softmax,
+    "standardize": jax.nn.standardize,
+    "flat": lambda x: jnp.sin(x.reshape(-1, WIDTH)).reshape(x.shape),
+    "attention": lambda x: jax.nn.dot_product_attention(*[x[:, :, None]] * 3, is_causal=True)[
+        :, :, 0
+    ],
+    "convolution": lambda x: jax.lax.conv(x, jnp.ones((LENGTH, LENGTH, 3)), (1,), "SAME"),
+    "pool": lambda x: nn.max_pool(x, (2,), padding="SAME"),
+    "top_k": lambda x: jax.lax.top_k(x, 2)[0].repeat(2, -1),
+    "recurrent": lambda x: recurrent(x).swapaxes(0, 1),
+    "positions": lambda x: x * jnp.arange(x.shape[1])[:, None],
+    "along positions": lambda x: x.cumsum(1) + jnp.roll(x, 1, 1) + x[:, ::-1],
+    "batch norm": lambda x: x - x.mean(0),
+    "along examples": lambda x: x.cumsum(0),
+    "rolled": lambda x: jnp.roll(x, 1, 0),
+    "reversed": lambda x: x[::-1],
+    "sorted": lambda x: x.sort(0),
+    "first": lambda x: x * x[0],
+    "scrambled": lambda x: x.swapaxes(0, 1).reshape(x.shape),
+    "by index": lambda x: x * jnp.arange(len(x))[:, None, None],
+    "by constant": lambda x: x * np.linspace(0, 1, len(x), dtype="float32")[:, None, None],
+    "by count": lambda x: x / len(x),
+    "looped": lambda x: recurrent(x.swapaxes(0, 1)),
+    "shifted": lambda x: jax.lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0), (0, 0, 0)]),
+    "gathered": lambda x: x[x.argmax(-1)[:, 0]],
+    "backward only": clipped_by_norm,
+}
+
+
+def splits_exactly(branch, axis):
+    """By running it whole, and on two interleaved parts of an axis."""
+    x = np.random.default_rng(0).normal(size=(8, LENGTH, WIDTH)).astype("float32")
+
+    def both_ways(x):
+        y, pullback = jax.vjp(branch, jnp.asarray(x))
+        return np.stack([y, *pullback(jnp.cos(x))], -1)
+
+    whole = both_ways(x)
+    try:
+        parts = [(both_ways(x.take(own, axis)), whole.take(own, axis)) for own in ([1, 3], [2, 5])]
+    except (TypeError, ValueError):
+        return False
+    return all(np.allclose(*pair, atol=1e-5) for pair in parts)
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_split_is_proven_just_where_running_it_shows_no_difference(name):
+    conditions = step_of(workload(BRANCHES[name])).conditions(BATCH)
+    assert (conditions.doubt(Split.EXAMPLES, 2) is None) == splits_exactly(BRANCHES[name], 0)
+    if conditions.doubt(Split.MLP_POSITIONS, 2) is None:
+        assert splits_exactly(BRANCHES[name], 1)
+
+
+@pytest.mark.parametrize(
+    ("head", "by_example", "by_position"),
+    [
+        (summed, True, True),
+        (lambda outer, x, batch, ctx: ((x**2).mean(), 1), True, False),
+        (lambda outer, x, batch, ctx: ((x**2).mean() * x.size, x.size), True, True),
+        (lambda outer, x, batch, ctx: ((x**2).sum(), 1), False, False),
+        (lambda outer, x, batch, ctx: ((x**2).sum() + 3, x.size), False, False),
+        (lambda outer, x, batch, ctx: (jnp.sqrt((x**2).sum()), x.size), False, False),
+        (lambda outer, x, batch, ctx: ((x[:, 1:] * x[:, :-1]).sum(), len(x)), True, False),
+        (masked_mean, False, False),
+        (contrastive, False, False),
+    ],
+)
+def test_a_head_must_give_sums(head, by_example, by_position):
+    conditions = step_of(workload(head=head)).conditions(BATCH)
+    assert (conditions.doubt(Split.EXAMPLES, 2) is None) == by_example
+    assert (conditions.doubt(Split.LOSS_POSITIONS, 2) is None) == by_position
+
+
+@pytest.mark.parametrize("name", ["in_jax", "in_linen", "in_nnx", "in_equinox"])
+def test_the_examples_are_proven(name):
+    conditions = Program(cell(f"{ROOT}/examples/models/{name}.py", seq_len=8)).conditions
+    assert [conditions.doubt(split, 2) for split in Split] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("model", "plan", "where", "words"),
+    [
+        (workload(head=contrastive), Plan(microbatches=2), {}, r"dot_general at test_conditions"),
+        # The sample has no padding, on which alone this mean would go wrong.
+        (workload(head=masked_mean), Plan(microbatches=2), {}, "microbatches: needs"),
+        (
+            workload(BRANCHES["batch norm"]),
+            "full",
+            {"devices": 2, "sharding": "shard_map"},
+            "shard",
+        ),
+        (workload(BRANCHES["positions"]), Plan(mlp_chunks=2), {}, "mlp_chunks: needs"),
+        (workload(head=contrastive), Plan(loss_chunks=2), {}, "loss_chunks: needs"),
+    ],
+)
+def test_a_step_refuses_a_split_that_changes_the_loss(model, plan, where, words):
+    with pytest.raises(Unsupported, match=words):
+        step_of(model, plan, **where).trace(BATCH)
+
+
+def test_a_split_that_is_too_large_to_try_says_so(monkeypatch):
+    monkeypatch.setattr("rematlab.train.trial.MAX_BYTES", 0)
+    with pytest.warns(UserWarning, match="not checked: dot_general"):
+        step_of(workload(head=contrastive), Plan(microbatches=2)).trace(BATCH)
+
+
+def test_a_built_in_model_with_another_head_is_checked_too():
+    def head(outer, x, batch, ctx):
+        return contrastive(outer, x, {"y": batch["targets"]}, ctx)
+
+    model = dataclasses.replace(rematlab.make_workload(TINY, seq_len=2), head=head)
+    conditions = step_of(model).conditions(model.sample_batch(jax.random.key(0), 4))
+    assert conditions.doubt(Split.EXAMPLES, 2)
+
+
+def test_loss_chunks_name_what_allows_them():
+    with pytest.raises(Unsupported, match="positionwise_head=True"):
+        model = dataclasses.replace(workload(), positionwise_head=False)
+        step_of(model, Plan(loss_chunks=2)).trace(BATCH)
+
+
+def searched(one, model=None):
+    said = []
+    search = Search(Program(one, model), said.append, measure=False)
+    return [family.plan(family.points[0]) for family in search.families], " ".join(said)
+
+
+def test_the_planner_leaves_out_microbatches_for_a_loss_that_couples_examples():
+    assert {plan.microbatches for plan in searched(cell(batch_size=2), workload())[0]} == {1, 2}
+    plans, said = searched(cell(batch_size=2), workload(head=contrastive))
+    assert {plan.microbatches for plan in plans} == {1}
+    assert "Leaving out microbatches" in said
+
+
+def test_the_planner_reverses_only_in_float32_and_a_step_warns():
+    block = rematlab.Reversible(*[lambda w, x, shared, ctx: jnp.tanh(x @ w.astype(x.dtype))] * 2)
+
+    def in_dtype(dtype):
+        return dataclasses.replace(
+            workload(head=lambda outer, x, batch, ctx: summed(outer, x[0], batch, ctx)),
+            embed=lambda outer, batch, ctx: ((batch["x"].astype(dtype),) * 2, None),
+            stacks=(rematlab.Stack(block, 2),),
+        )
+
+    for dtype, reverses in (("float32", True), ("bfloat16", False)):
+        plans, _ = searched(cell(batch_size=1), in_dtype(dtype))
+        assert any(plan.schedule == "reversible" for plan in plans) == reverses
+    with pytest.warns(UserWarning, match="in 16 bits the gradient's error grows"):
+        step_of(in_dtype("bfloat16"), "reversible").trace(BATCH)
+
+
+def test_the_grid_and_train_refuse_too(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        f"import sys\nsys.path.append({str(ROOT)!r})\n"
+        "from tests.train import test_conditions as t\n"
+        "workload = t.workload(head=t.contrastive)\n"
+    )
+    model, plan = str(tmp_path / "mine.py"), {"name": "two", "microbatches": 2}
+    config = {"model": model, "policy": plan, "data": "synthetic", "steps": 1}
+    with pytest.raises(Unsupported, match="microbatches: needs"):
+        rematlab.fit(config, tmp_path / "run")
+    (tmp_path / "cell.json").write_text(cell(model, plan).to_json())
+    python("-m", "rematlab.measure", "cell.json", "-o", "out", cwd=tmp_path)
+    (row,) = rematlab.read_summary(tmp_path / "out").to_dict("records")
+    assert row["status"] == "unsupported" and "microbatches: needs" in row["reason"]
