@@ -102,13 +102,16 @@ def _wait_for_ranks() -> None:
         multihost_utils.sync_global_devices("checkpoint")
 
 
+def _stored_notes(path: Path) -> dict[str, Any]:
+    return json.loads((path / _NOTES).read_bytes())["custom_metadata"]
+
+
 def read_notes(path: Path) -> dict[str, Any]:
     """What was saved beside the arrays."""
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            notes: Any = checkpointer.metadata(path).custom_metadata
+        notes = _stored_notes(path)
         version = int(notes["version"])
-    except Exception as error:  # Orbax's errors have no common class.
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(
             f"{path}: unreadable ({error}). Move it away to use an earlier one"
         ) from None
@@ -169,7 +172,7 @@ def _is_ours(path: Path) -> bool:
         return False
     try:
         if not checksums.exist(path):
-            notes = json.loads((path / _NOTES).read_bytes())["custom_metadata"]
+            notes = _stored_notes(path)
             return {"version", "identity"} <= set(notes) and _has_only_orbax_entries(path)
         checksums.verify(path, only=[_NOTES])
         saved = checksums.read(path)
