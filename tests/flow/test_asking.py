@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 from snakemake.cli import get_argument_parser
 
@@ -154,7 +155,7 @@ def test_run_refuses_a_users_files_in_a_new_folder_and_writes_among_others(tmp_p
 
 
 @pytest.mark.acceptance
-def test_the_convergence_target_refuses_a_users_table_and_leaves_other_files(checkout):
+def test_the_convergence_target_spares_a_users_files_and_follows_its_config(checkout):
     training = {"model": GRID["models"][0], "data": "synthetic", "steps": 2}
     (checkout / "train.yaml").write_text(json.dumps(training))
     args, out = ["convergence", "--config", "convergence=train.yaml"], checkout / "results"
@@ -165,6 +166,9 @@ def test_the_convergence_target_refuses_a_users_table_and_leaves_other_files(che
     snakemake(checkout, *args)
     assert theirs.items() <= contents(out).items()
     assert (out / "figures/convergence.png").read_bytes().startswith(b"\x89PNG")
+    (checkout / "train.yaml").write_text(json.dumps(training | {"steps": 3}))
+    snakemake(checkout, *args)
+    assert pd.read_parquet(out / "convergence.parquet")["step"].max() == 3
 
 
 @pytest.mark.acceptance

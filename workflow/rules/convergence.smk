@@ -32,7 +32,7 @@ rule convergence:
         page=rules.render.output.page,
         done=[grid.path("convergence", run, "done") for run in grid.runs],
     output:
-        touch(temp(grid.path(".rematlab", "converged"))),
+        touch(temp(grid.path(".rematlab", marker_of(grid.runs)))),
     log:
         grid.path(".rematlab", "logs", "convergence.log"),
     conda:
