@@ -84,3 +84,16 @@ def test_greedy_text_from_gpt2_is_that_of_transformers():
     )
     print(f"\n{ours!r}")
     assert ours == words.decode(theirs[0])
+
+
+def test_the_curves_follow_the_data(tmp_path):
+    (tmp_path / "t.yaml").write_text(json.dumps(config_of(tmp_path, steps=1)))
+    grid = {"models": "mlp", "policies": "full", "measure": False, "convergence": "t.yaml"}
+    (tmp_path / "g.yaml").write_text(json.dumps(grid))
+    losses = []
+    for text in ("keep ", "recompute ", "keep "):
+        (tmp_path / "my text.txt").write_text(text * 99)
+        command("run", tmp_path / "g.yaml", "-o", tmp_path / "out", "--", "convergence")
+        rows = pd.read_parquet(tmp_path / "out/convergence.parquet")
+        losses.append(rows[rows.metric == "train/loss"].value.item())
+    assert losses[0] == losses[2] != losses[1]

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from rematlab import Unsupported
 from rematlab.measure.flops import live, matmul_flops
 from rematlab.measure.program import Program
 from rematlab.measure.residuals import Parts
@@ -139,3 +140,22 @@ def test_a_cell_over_its_limit_is_oom_and_keeps_its_bytes():
     row = analysis(cell("mlp", memory_limit="1MiB")).row
     assert row["status"] == "oom"
     assert row["peak_bytes"] > row["param_bytes"] + row["gradient_bytes"] > 2**20
+
+
+def test_a_ragged_matmul_counts_each_row_against_one_group():
+    rows, groups = jnp.ones((10, 3)), jnp.ones((4, 3, 7))
+    loss = jax.value_and_grad(lambda *x: jax.lax.ragged_dot(*x, jnp.arange(1, 5)).sum(), (0, 1))
+    assert matmul_flops(live(jax.make_jaxpr(loss)(rows, groups))) == 3 * 2 * 10 * 3 * 7
+
+
+def test_a_name_that_keeps_nothing_gives_a_warning():
+    def warnings(policy):
+        return analysis(cell(TINY | {"layers": 1}, policy, seq_len=2)).row["warnings"] or ""
+
+    said = warnings({"name": "a", "save": ["mlp_in", "qkv"], "offload": "mlp_out", "mlp_chunks": 2})
+    assert said.count("keeps nothing") == 1 and '"mlp_out" keeps nothing' in said
+
+
+def test_sizes_that_would_overflow_the_compiler_are_refused():
+    with pytest.raises(Unsupported, match="over the limit of 8,192 TiB"):
+        Program(cell(TINY | {"width": 2**20}, batch_size=2**24))

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rematlab import read_summary
+from rematlab.flow.fingerprint import fingerprint
 from rematlab.measure import supervisor
+from rematlab.measure.environment import environment_row
 from rematlab.measure.launch import claimed_gpus, launch
 from rematlab.results.store import read_rows, write_record
-from tests.helpers import cell, python
+from tests.helpers import cell, python, rematlab
 
 
 def fate(tmp_path, code, timeout_s=60, last_try=True):
@@ -121,3 +123,24 @@ def test_each_rank_gets_its_own_gpus_and_one_death_ends_all(tmp_path):
     two = cell(devices=4, devices_per_host=2)
     assert launch(command, variables, two, tmp_path, timeout_s=60) == -9
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["4,5", "6,7"]
+
+
+def test_a_traceback_that_mentions_xlas_flags_is_no_refused_flag(tmp_path):
+    with pytest.raises(supervisor.WorkerFailed, match="KeyError"):
+        fate(tmp_path, "flags = {}['a flag in XLA_FLAGS']")
+
+
+@pytest.mark.parametrize("name", ["XLA_PYTHON_CLIENT_MEM_FRACTION", "LIBTPU_INIT_ARGS"])
+def test_a_variable_that_steers_the_device_is_recorded_and_measures_again(monkeypatch, name):
+    before = fingerprint("compile")
+    monkeypatch.setenv(name, "0.5")
+    assert f"{name}=0.5" in environment_row(cell())["flags"]
+    assert fingerprint("compile") != before
+
+
+def test_more_virtual_devices_than_xla_has_are_refused():
+    done = rematlab(
+        "inspect", "mlp", "--devices=4096", "--batch-size=4096", check=False, timeout=120
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "Ask for 1 to 2048" in done.stderr

@@ -1,6 +1,8 @@
 import itertools
 import json
 
+import jax
+import jax.numpy as jnp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -114,3 +116,21 @@ def test_python_takes_a_workload_and_refuses_an_axis():
     assert caught.value.peak_bytes > 4 * 7 * 32 * 32
     with pytest.raises(rematlab.InputError, match="devices"):
         rematlab.plan(workload, devices=[1, 2])
+
+
+def test_a_model_with_a_while_loop_and_a_ragged_matmul_gets_a_plan_and_no_estimate(monkeypatch):
+    def block(w, x, shared, ctx):
+        still, start = jax.lax.stop_gradient((w[0], x))
+        z = jax.lax.while_loop(lambda z: abs(z).max() > 0.1, lambda z: 0.1 * z @ still, start)
+        return x + z + jax.lax.ragged_dot(x, w, jnp.array([1, len(x) - 1]))
+
+    workload = rematlab.Workload(
+        init=lambda key: {"outer": {}, "stacks": (jnp.full((2, 2, 4, 4), 0.1),)},
+        embed=lambda outer, batch, ctx: (batch, None),
+        stacks=(rematlab.Stack(block, 2),),
+        head=lambda outer, x, batch, ctx: ((x**2).sum(), x.size),
+        sample_batch=lambda key, size: jnp.ones((size, 4)),
+    )
+    monkeypatch.setattr("rematlab.planner.planning.MAX_RACED_STEP_S", 0)
+    found = rematlab.plan(workload, "1MiB", batch_size=2)
+    assert found.peak_bytes < 2**20 and found.estimated_step_s is None

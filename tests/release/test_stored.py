@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import rematlab
+from rematlab.loop import checkpoints
 from tests.helpers import python
 from tests.helpers import rematlab as command
 
@@ -79,3 +80,29 @@ def test_a_run_goes_on_as_it_would_have_under_the_release(stored, name):
 def test_a_checkpoint_writes_the_same_text(which):
     options = {"temperature": 0.2, "max_tokens": 40, "ema": which == "ema"}
     assert rematlab.generate(V1 / "lm", "keep", **options) + "\n" == EXPECTED["samples"][which]
+
+
+def test_a_run_with_an_untied_weight_goes_on_from_its_first_copy_and_its_moments(stored, capsys):
+    saved, config = checkpoints.read_all(checkpoints.find(V1 / "tied")), stored / "tied.yaml"
+    state = rematlab.fit(config, stored / "tied").state
+    assert "The first stands for params:outer:table:embedding:value" in capsys.readouterr().err
+    assert list(state.params["outer"]) == ["readout/embedding/value"]
+    now = checkpoints.flat(state)
+    for key in ("params:outer:readout:embedding:value", "params:stacks:0:mix:kernel:value"):
+        assert (now[key] == saved[key]).all()
+    moments = saved["opt_state:stacks:0:1:1:0:nu:mix:kernel:value"]
+    assert (now["opt_state:1:1:0:nu:stacks:0:1:mix:kernel:value"] == moments[1]).all()
+    assert now["opt_state:1:1:0:count"] == 3
+    losses = resumed_losses(stored, "tied")
+    assert losses[:3] == EXPECTED["losses"]["tied"][:3] and len(losses) == 6
+
+
+def test_moments_by_layer_are_stacked_for_a_model_that_stacks_its_layers(stored):
+    with (stored / "own.py").open("a") as file:
+        file.write(
+            "listed = init\n"
+            "def init(key):\n"
+            "    model = listed(key)\n"
+            "    return model | {'layers': jax.tree.map(lambda *x: jnp.stack(x), *model['layers'])}\n"
+        )
+    assert resumed_losses(stored, "plain") == pytest.approx(EXPECTED["losses"]["plain"], rel=1e-5)

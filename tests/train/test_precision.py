@@ -111,3 +111,19 @@ def test_adamw_updates_float16_weights_by_its_learning_rate():
     step = rematlab.make_step(linear("float16", 1e-3), adamw, "full", devices=1)
     state, _ = step(step.init(), np.ones((2, 4, 1), "float32"))
     assert list(flat(state.params)) == [0.875] * 3
+
+
+def test_a_float16_run_whose_gradient_is_never_finite_stops(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import jax.numpy as jnp, rematlab\n"
+        "workload = rematlab.Workload(\n"
+        "    init=lambda key: {'outer': {}, 'stacks': (jnp.zeros(1, 'float16'),)},\n"
+        "    embed=lambda outer, batch, ctx: (batch, None),\n"
+        "    stacks=(rematlab.Stack(lambda w, x, shared, ctx: x + jnp.sqrt(w), 1),),\n"
+        "    head=lambda outer, x, batch, ctx: (x.sum(), x.size),\n"
+        "    sample_batch=lambda key, size: jnp.ones(size, 'float16'),\n"
+        ")"
+    )
+    config = {"model": str(tmp_path / "mine.py"), "data": "synthetic", "steps": 100}
+    with pytest.raises(rematlab.Diverged, match=r"not finite at any scale.*use bfloat16"):
+        rematlab.fit(config, tmp_path / "run")

@@ -37,6 +37,8 @@ def _as_dict(planned: Any) -> dict[str, Any]:
 def _time(planned: Any) -> str:
     if planned.step_s:
         return f"{format_seconds(planned.step_s)}, measured"
+    if planned.estimated_step_s is None:
+        return "unknown, since not all of its work can be counted"
     return f"about {format_seconds(planned.estimated_step_s)}, estimated"
 
 

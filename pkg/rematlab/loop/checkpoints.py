@@ -4,11 +4,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
@@ -72,7 +74,7 @@ def find(path: Path) -> Path:
     return path_of(path, steps[-1])
 
 
-def _flat(tree: Tree) -> dict[str, Any]:
+def flat(tree: Tree) -> dict[str, Any]:
     """Leaves by path, so that the stored form does not depend on any library's classes."""
     leaves = jax.tree.leaves_with_path(tree)
     return {
@@ -86,7 +88,7 @@ def save(path: Path, tree: Tree, notes: dict[str, Any]) -> None:
     partial = path.with_suffix(_PARTIAL)
     with ocp.StandardCheckpointer() as checkpointer:
         all_notes = {"version": CHECKPOINT_VERSION} | notes
-        checkpointer.save(partial, _flat(tree), custom_metadata=all_notes, force=True)
+        checkpointer.save(partial, flat(tree), custom_metadata=all_notes, force=True)
     _wait_for_ranks()
     checksums.write(partial)
     _wait_for_ranks()
@@ -133,23 +135,42 @@ def verify(path: Path) -> None:
     read_notes(path)
 
 
-def restore(path: Path, shapes: Tree) -> Tree:
-    """Some or all of what was saved, in the shardings of `shapes`, whatever it had before."""
-    verify(path)
-    wanted = _flat(shapes)
-    how = ocp.checkpoint_utils.construct_restore_args(wanted)
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            found = checkpointer.restore(
-                path, ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-            )
+        yield
     except Exception as error:  # TensorStore's errors have no common class.
         cause = str(error).splitlines()[0][:200]
         raise InputError(f"{path}: damaged, or of another model ({cause}). Use another") from None
+
+
+def restore(path: Path, shapes: Tree) -> Tree:
+    """Some or all of what was saved, in the shardings of `shapes`, whatever it had before."""
+    verify(path)
+    wanted = flat(shapes)
+    how = ocp.checkpoint_utils.construct_restore_args(wanted)
+    with _reading(path), ocp.PyTreeCheckpointer() as checkpointer:
+        found = checkpointer.restore(
+            path, ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
+        )
     for key, like in wanted.items():
         if not isinstance(found.get(key), jax.Array) or found[key].shape != like.shape:
             raise InputError(f"{path}: has no {key} of shape {like.shape}. Use the same model")
     return jax.tree.unflatten(jax.tree.structure(shapes), [found[key] for key in wanted])
+
+
+def keys_of(path: Path) -> set[str]:
+    """The names of the arrays that were saved."""
+    with _reading(path), ocp.PyTreeCheckpointer() as checkpointer:
+        return set(checkpointer.metadata(path).item_metadata.tree)
+
+
+def read_all(path: Path) -> dict[str, np.ndarray]:
+    """Every array by its name, in this host's memory. A PRNG key comes as its data."""
+    verify(path)
+    how = dict.fromkeys(keys_of(path), ocp.RestoreArgs(np.ndarray))
+    with _reading(path), ocp.PyTreeCheckpointer() as checkpointer:
+        return checkpointer.restore(path, restore_args=how)
 
 
 def check_match(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:

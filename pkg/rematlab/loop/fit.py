@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from rematlab.loop import checkpoints, setup
+from rematlab.loop import checkpoints, setup, upgrade
 from rematlab.loop.data import Data
 from rematlab.loop.evaluation import Evaluation, Metric
 from rematlab.loop.feed import Feed
@@ -34,7 +34,7 @@ from rematlab.spec.errors import Diverged, InputError, NothingFits, located, unk
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.training import TrainConfig, load_training
 from rematlab.spec.units import format_bytes
-from rematlab.train import ranks
+from rematlab.train import loss_scale, ranks
 from rematlab.train.state import TrainState
 
 KEEP_LATEST = 2
@@ -101,7 +101,7 @@ class Run:
     ) -> None:
         self.training, self.folder, self.say = config.training, folder, say
         tokenizers = setup.tokenizers_of(config)
-        self.data = None if setup.is_synthetic(config) else Data(config, tokenizers)
+        self.data = None if setup.is_synthetic(config) else Data(config, tokenizers, say)
         self.notes = setup.notes_of(config, self.data)
         self.step = max(checkpoints.steps_of(folder), default=0)
         latest = checkpoints.path_of(folder, self.step)
@@ -120,9 +120,11 @@ class Run:
         _check_limit(program.cell, self.executable)
         if self.step:
             say(f"Resuming from step {self.step}.")
-            self.state = checkpoints.restore(latest, program.step.state_shapes)
+            self.state = upgrade.restore(
+                latest, program.step.state_shapes, lambda: setup.random_state(config, program), say
+            )
         else:
-            self.state = setup.first_state(config, program)
+            self.state = setup.first_state(config, program, say)
         self.log = Log(folder, self.step, ranks.is_first(), self.training.tensorboard)
         self.latest = {row["metric"]: row["value"] for row in self.log.rows}
         if ranks.is_first():
@@ -160,7 +162,10 @@ class Run:
     def _diverged(self, what: str) -> Diverged:
         last = max(checkpoints.steps_of(self.folder), default=None)
         kept = f"The checkpoint of step {last} is kept" if last else "No checkpoint was saved"
-        return Diverged(f"{what}. {kept}. Lower learning_rate, or set clip_norm")
+        remedy = "Lower learning_rate, or set clip_norm"
+        if self.state.loss_scale is not None:
+            remedy = "Values above 65,504 overflow float16: use bfloat16, or lower learning_rate"
+        return Diverged(f"{what}. {kept}. {remedy}")
 
     def _read(self, leave: int) -> None:
         """Wait for steps' losses. Leaving the last keeps the device busy in the meantime."""
@@ -172,6 +177,11 @@ class Run:
             self._record(step, {"train/loss": loss})
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is {loss} at step {step}")
+            if "loss_scale" in metrics:
+                scale = float(metrics["loss_scale"])
+                self._record(step, {"train/loss_scale": scale})
+                if metrics["overflowed"] and scale <= loss_scale.SMALLEST:
+                    raise self._diverged(f"the gradient is not finite at any scale at step {step}")
 
     def _observe(self) -> None:
         gradient, weights = map(float, norms(self.state))

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from rematlab.loop import checkpoints
+from rematlab.loop import checkpoints, upgrade
 from rematlab.loop.data import Data
 from rematlab.loop.evaluation import Metric
 from rematlab.loop.optimizer import optimizer_for
@@ -19,6 +19,7 @@ from rematlab.models.hf_weights import load_weights
 from rematlab.models.user import arguments_of, attribute_of
 from rematlab.planner.planning import fastest
 from rematlab.results import files
+from rematlab.results.ownership import Output
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.hub import is_hub_model
 from rematlab.spec.model import UserModel, model_to_dict
@@ -89,17 +90,23 @@ def program_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Pr
     optimizer = optimizer_for(cell.optimizer, config.training, plain.optimizer)
     workload = with_optimizer(plain, optimizer)
     if cell.plan == AUTO:
-        path = run / "auto.json"
+        path = run / files.FOUND_PLANS
         known = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
         key = f"{jax.__version__} {jax.devices()[0].device_kind} {cell.to_json()}"
         if ranks.largest(key not in known):
             known[key] = fastest(cell, say, workload).plan.to_dict()
-            files.write_text(path, json.dumps(known))
+            if ranks.is_first():
+                Output(run, "train").write({path.name: json.dumps(known)})
         cell = cell.replace(plan=Plan.from_dict(known[key]))
     return Program(cell, workload)
 
 
-def first_state(config: TrainConfig, program: Program) -> TrainState:
+def random_state(config: TrainConfig, program: Program) -> TrainState:
+    """At step 0, with the weights that the seed draws."""
+    return program.step.init(config.training.seed).replace(tx=None)
+
+
+def first_state(config: TrainConfig, program: Program, say: Callable[[str], None]) -> TrainState:
     """At step 0, with random weights or those that `init` names."""
     init, shapes, params = config.training.init, program.step.state_shapes.params, None
     with located("init"):
@@ -109,8 +116,12 @@ def first_state(config: TrainConfig, program: Program) -> TrainState:
             params = load_weights(str(init), shapes, config.folder)
         elif init and init.lower() != "random":
             path = checkpoints.find(path_from(init, config.folder))
-            checkpoints.read_notes(path)
-            params = checkpoints.restore(path, {"params": shapes})["params"]
+            params = upgrade.restore(
+                path,
+                {"params": shapes},
+                lambda: {"params": random_state(config, program).params},
+                say,
+            )["params"]
     return program.step.init(config.training.seed, params).replace(tx=None)
 
 

@@ -116,7 +116,7 @@ def points_by_schedule(model: CostModel) -> dict[str, list[Point]]:
 
 
 def frame_fields(
-    model: CostModel, accumulate: bool, say: Callable[[str], None]
+    model: CostModel, accumulate: bool, say: Callable[[str], None] = lambda line: None
 ) -> dict[str, list[Any]]:
     """The values of each frame's field that this model, optimizer and backend allow."""
     workload, layers = model.program.workload, model.layers(1)
@@ -166,9 +166,7 @@ def _inexact_splits(model: CostModel, fields: dict[str, list[Any]]) -> Iterator[
             yield field, f"{split.value}: {doubt}"
 
 
-def families(
-    model: CostModel, accumulate: bool = True, say: Callable[[str], None] = lambda line: None
-) -> list[Family]:
+def families(model: CostModel, accumulate: bool, say: Callable[[str], None]) -> list[Family]:
     """The whole space."""
     fields = frame_fields(model, accumulate, say)
     with model.timing_blocks(fields["microbatches"], len(fields["mlp_chunks"]) > 1):

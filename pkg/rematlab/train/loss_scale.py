@@ -13,7 +13,7 @@ from rematlab.workload import Tree
 
 # A weight's mean gradient may reach 16 before this overflows.
 LARGEST_START = 2**12
-LARGEST = 2**24
+SMALLEST, LARGEST = 2**-14, 2**24
 DOUBLES_EVERY = 200
 
 
@@ -44,7 +44,7 @@ class LossScale(NamedTuple):
         doubles = self.good_steps + 1 >= DOUBLES_EVERY
         change = jnp.where(overflowed, 0.5, jnp.where(doubles, 2, 1))
         return self._replace(
-            factor=jnp.clip(self.factor * change, 1 / LARGEST, LARGEST),
+            factor=jnp.clip(self.factor * change, SMALLEST, LARGEST),
             good_steps=jnp.where(overflowed | doubles, 0, self.good_steps + 1),
         )
 
