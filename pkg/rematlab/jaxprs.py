@@ -23,7 +23,8 @@ ELEMENTWISE = frozenset(
         *("logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "nextafter", "not", "or"),
         *("pow", "real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left"),
         *("shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square"),
-        *("stop_gradient", "sub", "tan", "tanh", "xor"),
+        *("stop_gradient", "sub", "tan", "tanh", "xor", "fma", "fmuladd", "log2", "mulhi"),
+        *("one_minus_square", "polynomial", "bessel_i0e", "bessel_i1e", "polygamma"),
     }
 )
 # These run their one body once, on their operands.

@@ -170,6 +170,10 @@ def test_a_filtered_report_goes_where_it_is_told(tmp_path):
     command("report", tmp_path)
     assert "filtered" not in (tmp_path / "report.html").read_text().partition("<nav>")[0]
     assert len(read_summary(tmp_path)) == 3
+    full = (tmp_path / "report.html").read_bytes()
+    command("report", V1 / "results", "-o", tmp_path, "--where", "policy == 'none'")
+    assert (tmp_path / "report.html").read_bytes() == full
+    assert "1 of 3 cells" in (tmp_path / "filtered/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def ask(checkout, *args):
     before = state()
     done = snakemake(checkout, *args, check=False)
     assert state() == before
-    assert done.returncode != 2, done.stderr
+    assert done.returncode != 2 and "pkg/rematlab" not in done.stderr, done.stderr
     return done
 
 
@@ -98,6 +98,22 @@ def test_a_forced_question_changes_nothing(checkout, flag):
 @pytest.mark.parametrize("flag", sorted(questions()))
 def test_no_question_changes_anything(checkout, flag, forced):
     ask(checkout, flag, *VALUES.get(flag, []), *forced)
+
+
+def test_tables_that_a_failed_job_left_are_made_again(checkout):
+    snakefile = checkout / "workflow/rules/report.smk"
+    working, args = snakefile.read_text(), ["--config", "devices=[1,3]"]
+    snakefile.write_text(working.replace("-Pm rematlab.flow {", "-Pm no_such_module {"))
+    assert snakemake(checkout, *args, check=False).returncode == 1
+    snakefile.write_text(working)
+    snakemake(checkout, *args)
+    assert list(read_summary(checkout / "results")["devices"]) == [1, 3]
+    assert "3 devices" in (checkout / "results/report.html").read_text()
+
+
+def test_a_number_with_a_comma_is_refused_on_the_command_line_too(checkout):
+    done = snakemake(checkout, "--config", "batch_size=[1,536]", check=False)
+    assert done.returncode == 2 and "1,536 is ambiguous" in done.stderr
 
 
 def test_forcing_another_workflows_rule_sets_no_record_aside(checkout):

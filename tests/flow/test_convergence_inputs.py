@@ -50,6 +50,13 @@ def test_changed_local_weights_are_a_new_run(tmp_path):
     assert runs(tmp_path, init="hf:words") != before
 
 
+def test_a_changed_copy_of_a_checkpoint_is_a_new_run(tmp_path):
+    write(tmp_path, FILES | {"best/array": "0"})
+    before = runs(tmp_path, init="best")
+    write(tmp_path, {"best/array": "1"})
+    assert runs(tmp_path, init="best") != before
+
+
 def test_large_data_goes_by_size_and_time(tmp_path, monkeypatch):
     monkeypatch.setattr(training_inputs, "MAX_HASHED_BYTES", 3)
     write(tmp_path, FILES)

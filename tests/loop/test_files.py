@@ -56,6 +56,32 @@ def test_other_shapes_of_a_file_give_the_same_documents(tmp_path, name, content)
     assert documents(tmp_path, name) == ["a,b", "c"]
 
 
+def test_an_empty_line_in_a_single_column_is_a_null_and_keeps_pairs_aligned(tmp_path):
+    (tmp_path / "s.csv").write_text("text\none\n\nthree\nfour\n\n")
+    (tmp_path / "t.csv").write_text("text\nun\ndeux\n\nvier\n")
+    found = pairs(tmp_path, {"source": "s.csv", "target": "t.csv"}, 6, [])
+    assert set(found) == {("one", "un"), ("four", "vier")}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"Bonjour.\n2\tOui\n3\tAu revoir."\n', "a row of its own"),
+        ("a.json", '{"text": "About", "data": [{"text": "a"}]}', "both in its one object"),
+    ],
+)
+def test_a_file_with_two_readings_is_refused(tmp_path, name, content, words):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=words):
+        documents(tmp_path, name)
+
+
+def test_as_text_reads_any_file_whole_and_a_quoted_comma_keeps_indentation(tmp_path):
+    (tmp_path / "a.csv").write_text(content := '"name, full",text\na,    indented\n')
+    assert documents(tmp_path, {"files": "a.csv", "as_text": "true"}) == [content]
+    assert documents(tmp_path, "a.csv") == ["    indented"]
+
+
 def test_a_tsv_file_that_quotes_no_cell_keeps_its_quotes(tmp_path):
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Yes"\n2\t"No," he said\n')
     assert documents(tmp_path, "a.tsv") == ['"Yes"', '"No," he said']

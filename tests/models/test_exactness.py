@@ -194,13 +194,79 @@ def test_apply_stack_takes_a_carry_that_holds_more_than_arrays():
     np.testing.assert_allclose(y["h"], np.sin(3 * np.sin(2 * np.float32(x["h"]))), atol=1e-6)
 
 
+def test_unrolled_layers_may_change_the_shape_of_x():
+    def block(w, x, shared, ctx):
+        return w * x[:, 1:]
+
+    plan = rematlab.Plan(unroll=True)
+    y = rematlab.apply_stack(block, jnp.array([2.0, 3.0]), X, plan)
+    np.testing.assert_allclose(y, 6 * X[:, 2:], rtol=1e-6)
+    workload = rematlab.Workload(
+        init=lambda key: {"outer": {}, "stacks": (jnp.ones(2),)},
+        embed=lambda outer, batch, ctx: (batch, None),
+        stacks=(rematlab.Stack(block, 2),),
+        head=lambda outer, x, batch, ctx: (x.reshape(4, 2).sum(), 1),
+    )
+    moved = after_a_step(workload, plan=plan)["stacks"][0] - 1
+    np.testing.assert_allclose(moved, -0.1 * X[:, 2:].sum(), rtol=1e-5)
+
+
+class Sowing(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = (
+            self.param("w", nn.initializers.ones, 2)
+            * self.variable("fixed", "c", jnp.ones, 2).value
+            * x
+        )
+        self.sow("losses", "size", x.sum())
+        return x
+
+
+def test_a_linen_collection_is_never_trained_unasked_and_may_be_sown_to():
+    def block(layer, x):
+        y, sown = Sowing().apply({c: layer[c] for c in ("params", "fixed")}, x, mutable="losses")
+        return y + sown["losses"]["size"][0]
+
+    init = two(lambda key: Sowing().init(key, X))
+    (stack,) = after_a_step(adapted(init, block))["stacks"]
+    assert (stack["fixed/c"].value == 1).all() and (stack["params/w"] != 1).all()
+    loaded = init(jax.random.key(0))
+    with pytest.raises(rematlab.InputError, match="Linen collection fixed"):
+        after_a_step(adapted(lambda key: loaded, block))
+
+
+def test_a_buffer_that_trainable_picks_beside_weights_stays_frozen_with_a_warning():
+    parts = {"layers": lambda model: model.blocks, "embed": None, "block": None, "head": None}
+    with pytest.warns(UserWarning, match="picks blocks/0/gain/value, which is no nnx.Param"):
+        rematlab.from_model(
+            init=drawn.flax_nnx("buffers").init, trainable=lambda path: "table" not in path, **parts
+        )
+
+
+def test_two_parts_of_a_block_draw_different_masks_from_one_nnx_dropout():
+    def drop(layer, x, shared, ctx):
+        return layer(x)
+
+    workload = rematlab.from_model(
+        init=lambda key: [nnx.Dropout(0.5, rngs=nnx.Rngs(key))],
+        layers=list,
+        embed=lambda model, batch, ctx: (batch, None),
+        block=rematlab.Chain(drop, drop),
+        head=lambda model, x, batch, ctx: ((x > 0).sum(), x.size),
+    )
+    step = rematlab.make_step(workload, optax.sgd(1.0), "full", devices=1)
+    assert step(step.init(), np.ones(4000, "float32"))[1]["loss"] == pytest.approx(0.25, abs=0.03)
+
+
 MODEL_FILE = """
-import dataclasses, jax
+import jax, rematlab
 from tests.models import drawn_models as drawn
 
-one = drawn.Draw(drawn.flax_nnx, "sharing")
-workload = dataclasses.replace(
-    drawn.workload_of(one),
+model, embed, block, head = drawn.functions(drawn.Draw(drawn.flax_nnx, "sharing"))
+loaded = model.init(jax.random.key(0))
+workload = rematlab.from_model(
+    init=lambda key: loaded, layers=model.layers, embed=embed, block=block, head=head,
     optimizer=drawn.OPTIMIZERS["late scale"](),
     sample_batch=lambda key, size: jax.tree.map(lambda x: x[:size], drawn.batch_of(0)),
 )

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import rematlab
-from rematlab.loop import checkpoints
+from rematlab.loop import checkpoints, upgrade
 from tests.helpers import python
 from tests.helpers import rematlab as command
 
@@ -103,6 +103,14 @@ def test_moments_by_layer_are_stacked_for_a_model_that_stacks_its_layers(stored)
             "listed = init\n"
             "def init(key):\n"
             "    model = listed(key)\n"
-            "    return model | {'layers': jax.tree.map(lambda *x: jnp.stack(x), *model['layers'])}\n"
+            "    layers = jax.tree.map(lambda *x: jnp.stack(x), *model['layers'])\n"
+            "    return model | {'layers': layers}\n"
         )
     assert resumed_losses(stored, "plain") == pytest.approx(EXPECTED["losses"]["plain"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("word", "now", "same"), [("yes", "true", True), ("no", "false", False)])
+def test_an_argument_that_was_text_matches_the_truth_that_it_had(word, now, same):
+    notes = {"version": 1, "identity": {"model.args": f'{{"bias": "{word}"}}'}}
+    today = {"model.args": f'{{"bias": {now}}}'}
+    assert (upgrade.identity(notes, today) == today) == same

@@ -91,6 +91,9 @@ BRANCHES = {
     "shifted": lambda x: jax.lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0), (0, 0, 0)]),
     "gathered": lambda x: x[x.argmax(-1)[:, 0]],
     "backward only": clipped_by_norm,
+    "in pairs": lambda x: x.reshape(-1, 2, *x.shape[1:]).cumsum(1).reshape(x.shape),
+    "gelu": lambda x: jax.nn.gelu(x) + jax.nn.gelu(x, approximate=False),
+    "fourier": lambda x: jnp.fft.fft(jnp.tile(x[..., :2], 2)).real,
 }
 
 
@@ -163,6 +166,52 @@ def test_the_examples_are_proven(name):
 def test_a_step_refuses_a_split_that_changes_the_loss(model, plan, where, words):
     with pytest.raises(Unsupported, match=words):
         step_of(model, plan, **where).trace(BATCH)
+
+
+def ranking(pairs):
+    def head(outer, x, batch, ctx):
+        chosen, rejected = pairs(x.mean((1, 2)))
+        return jax.nn.softplus(rejected - chosen).sum(), len(chosen)
+
+    return workload(head=head)
+
+
+def test_pairs_may_be_split_among_devices_only_where_they_stay_together():
+    mapped = {"devices": 2, "sharding": "shard_map"}
+    neighbours = ranking(lambda scores: scores.reshape(-1, 2).T)
+    with pytest.warns(UserWarning, match="A trial showed no difference, but there is no proof"):
+        step_of(neighbours, **mapped).trace(BATCH)
+    with pytest.raises(Unsupported, match="microbatches"):
+        step_of(neighbours, Plan(microbatches=2)).trace(BATCH)
+    with pytest.raises(Unsupported, match="shard_map"):
+        step_of(ranking(lambda scores: jnp.split(scores, 2)), **mapped).trace(BATCH)
+
+
+def test_a_trial_pads_with_the_id_that_the_model_looks_for():
+    def head(outer, x, batch, ctx):
+        return masked_mean(outer, x, {"mask": batch["ids"] != 50256}, ctx)
+
+    batch = BATCH | {"ids": jax.ShapeDtypeStruct((8, LENGTH), "int32")}
+    with pytest.raises(Unsupported, match="microbatches"):
+        step_of(workload(head=head), Plan(microbatches=2)).trace(batch)
+
+
+@pytest.mark.parametrize(
+    ("branch", "sharding"),
+    [
+        (lambda x: jax.lax.with_sharding_constraint(x, jax.P("data")), "dp"),
+        (lambda x: x + 0 * jax.lax.pmean(x.mean(), "data"), "shard_map"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*not checked")
+def test_a_model_may_use_the_steps_mesh(branch, sharding):
+    batch, losses = sample_batch(jax.random.key(0), 4), []
+    for step in (
+        step_of(workload(branch), Plan(microbatches=2), devices=2, sharding=sharding),
+        step_of(workload(lambda x: x)),
+    ):
+        losses.append(float(step(step.init(), batch)[1]["loss"]))
+    assert losses[0] == pytest.approx(losses[1])
 
 
 def test_a_split_that_is_too_large_to_try_says_so(monkeypatch):

@@ -53,7 +53,8 @@ def report_folders(
         raise InputError(f"{folder}: the summary has no cells. Run a grid first")
     if where:
         selection = Selection(where, len(summary), folder)
-        folder = other or _place_for_filtered(folder)
+        folder = _place_for_filtered(folder)
+        other = other and folder
         with located("--where"):
             summary = select(summary, where).reset_index(drop=True)
     timeline = tables["timeline"].to_pandas() if "timeline" in tables else None

@@ -111,7 +111,8 @@ class Grid:
     def is_outdated(self, kind: str) -> bool:
         """Whether the `tables` or the `report` must be made again, whatever their stamp says."""
         if kind == "tables":
-            return bool(self.missing or self.damaged_tables)
+            is_pending = (self.output / files.STATE / files.TABLES_PENDING).exists()
+            return bool(is_pending or self.missing or self.damaged_tables)
         return not (self.output / files.FIGURES).is_dir()
 
     @functools.cached_property

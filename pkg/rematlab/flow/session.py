@@ -4,6 +4,7 @@ when jobs are about to run."""
 import functools
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,9 +23,11 @@ from rematlab.results.collect import check_tables
 from rematlab.results.ownership import Output, check_folder
 from rematlab.results.runs import read_manifest
 from rematlab.spec.config import Config, Options, Source, load_config, load_options
-from rematlab.spec.errors import InputError, quote
+from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.paths import path_from
+from rematlab.spec.yaml_text import parse_yaml
 
+_SPLIT_NUMBER = re.compile(r"=\s*[\[{].*\d,\d")
 # Held until the process ends, however it ends.
 _LOCKS: dict[Path, FileLock] = {}
 
@@ -87,6 +90,10 @@ def _open(workflow: Any, own_config: dict[str, Any]) -> tuple[Grid, Jobs]:
         grid = _for_job(sources)
         return grid, Jobs(grid)
     command = _command_line()
+    with located("--config"):
+        for text in filter(_SPLIT_NUMBER.search, command.get("config") or ()):
+            # Snakemake has split `[1,024]` in two already.
+            parse_yaml(text.replace("=", ": ", 1))
     only_figures = command.get("targets") == ["figures"]
     config = Config((), load_options(sources, ["output"])) if only_figures else load_config(sources)
     if set("{}") & set(config.options.output):
@@ -156,6 +163,7 @@ def _start(grid: Grid, jobs: Jobs, written: set[str]) -> None:
     if measures or runs("tables"):
         prepare(grid)
         jobs.start()
+        (grid.output / files.STATE / files.TABLES_PENDING).touch()
     elif trains:
         # A cluster's job reads it.
         files.write_text(Path(grid.manifest), grid.manifest_text)

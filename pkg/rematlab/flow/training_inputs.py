@@ -57,8 +57,6 @@ def _of_init(config: TrainConfig) -> str:
     path = path_from(init, config.folder)
     saved = [one for one in path.glob("checkpoints/*") if re.fullmatch(r"step-\d+", one.name)]
     checkpoint = max(saved, key=lambda one: int(one.name.removeprefix("step-")), default=path)
-    if not checkpoint.name.startswith("step-"):
-        return ""
     return _of_files(sorted(one for one in checkpoint.rglob("*") if one.is_file()))
 
 

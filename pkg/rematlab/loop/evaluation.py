@@ -15,7 +15,7 @@ from rematlab.remat.chunks import map_chunks, with_chunks
 from rematlab.spec.errors import InputError
 from rematlab.train.loopable import loopable
 from rematlab.train.mesh import LOGICAL_RULES
-from rematlab.train.passes import first_context, stack_contexts
+from rematlab.train.passes import first_context, in_microbatches, stack_contexts
 from rematlab.train.state import TrainState
 from rematlab.train.update import microbatch_count
 from rematlab.workload import Tree, Workload
@@ -93,9 +93,7 @@ class Evaluation:
         return jax.tree.map(lambda *sums: jnp.concatenate(sums).sum(), *chunks)
 
     def _sum_all(self, state: TrainState, batch: Tree) -> dict[str, Any]:
-        parts = jax.tree.map(
-            lambda x: x.reshape(-1, self._parts, *x.shape[1:]).swapaxes(0, 1), batch
-        )
+        parts = in_microbatches(batch, self._parts)
         versions = {"": state.params}
         if self._has_ema:
             versions["ema_"] = averaged_params(state.params, state.opt_state)

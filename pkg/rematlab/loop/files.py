@@ -64,7 +64,7 @@ class Reader:
         if not data.files:
             raise InputError("this model reads plain text. Give `files`, or use an encoder-decoder")
         for path in self._files.paths:
-            if format_of(path) == TEXT:
+            if data.as_text or format_of(path) == TEXT:
                 yield _blocks(path)
                 continue
             for (text,) in self._records(path, [data.text_field]):
@@ -82,6 +82,8 @@ class Reader:
                 yield source, target
 
     def _in_records(self) -> Iterator[Record]:
+        if self._files.data.as_text:
+            raise InputError("as_text: pairs in `files` are records. Remove this key")
         if self._files.data.field:
             raise InputError("field: pairs are read from `source` and `target`. Remove this key")
         for path in self._files.paths:
@@ -89,7 +91,7 @@ class Reader:
 
     def _side(self, paths: list[Path]) -> Iterator[Record]:
         for path in paths:
-            if format_of(path) == TEXT:
+            if self._files.data.as_text or format_of(path) == TEXT:
                 yield from ((line,) for line in _lines(path))
             else:
                 yield from self._records(path, [self._files.data.text_field])

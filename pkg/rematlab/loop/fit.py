@@ -101,12 +101,14 @@ class Run:
     ) -> None:
         self.training, self.folder, self.say = config.training, folder, say
         tokenizers = setup.tokenizers_of(config)
-        self.data = None if setup.is_synthetic(config) else Data(config, tokenizers, say)
+        self.data = None if self.training.is_synthetic else Data(config, tokenizers, say)
         self.notes = setup.notes_of(config, self.data)
         self.step = max(checkpoints.steps_of(folder), default=0)
         latest = checkpoints.path_of(folder, self.step)
         saved = checkpoints.read_notes(latest) if self.step else {"identity": {}}
-        checkpoints.check_match(latest, saved["identity"], self.notes["identity"])
+        checkpoints.check_match(
+            latest, upgrade.identity(saved, self.notes["identity"]), self.notes["identity"]
+        )
         self.seconds, self.best = saved.get("seconds", 0.0), saved.get("best", {})
         self.program = program = setup.program_of(config, folder, say)
         self.feed = Feed(program, self.data, self.training.seed)

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import json
 import math
 import re
@@ -38,7 +39,7 @@ def _index_of(field: str, names: Sequence[str], kind: str) -> int:
     if not found:
         raise InputError(
             f"has no text in {quote(field)}. Its {kind}: {quote(names)}. Rename one, or for "
-            "documents name it with `field`"
+            "documents name it with `field`. `as_text: true` reads whole files as plain text"
         )
     if len(found) > 1:
         raise InputError(f"has {len(found)} {kind} named {quote(field)}. Rename all but one")
@@ -80,6 +81,12 @@ def _json_lines(path: Path, fields: Sequence[str]) -> Iterator[Record]:
         yield _of_object(record, fields, number)
 
 
+def _lists_of_records(value: dict[str, object], field: str) -> list[list[object]]:
+    """An object's values that are lists of records with this field."""
+    lists = [one for one in value.values() if isinstance(one, list) and one]
+    return [one for one in lists if isinstance(one[0], dict) and _alike(field, [*one[0]])]
+
+
 def _objects_in(value: object, fields: Sequence[str]) -> list[object]:
     """The records that one value of a JSON file stands for."""
     if len(fields) == 1 and isinstance(value, str | None):
@@ -89,8 +96,7 @@ def _objects_in(value: object, fields: Sequence[str]) -> list[object]:
     columns = list(value.values())
     if not _alike(fields[0], list(value)):
         # {"data": [records]}
-        lists = [one for one in columns if isinstance(one, list) and one]
-        lists = [one for one in lists if isinstance(one[0], dict) and _alike(fields[0], [*one[0]])]
+        lists = _lists_of_records(value, fields[0])
         return lists[0] if len(lists) == 1 else [value]
     if all(isinstance(one, dict) and all(map(str.isdecimal, one)) for one in columns):
         # {"text": {"0": ..., "1": ...}}, which pandas writes by default.
@@ -99,7 +105,15 @@ def _objects_in(value: object, fields: Sequence[str]) -> list[object]:
 
 
 def _json(path: Path, fields: Sequence[str]) -> Iterator[Record]:
-    for line, value in json_values(streams.blocks(path)):
+    values = json_values(streams.blocks(path))
+    first = list(itertools.islice(values, 2))
+    only = first[0][1] if len(first) == 1 else None
+    if isinstance(only, dict) and _alike(fields[0], [*only]) and _lists_of_records(only, fields[0]):
+        raise InputError(
+            f"has {quote(fields[0])} both in its one object and in a list inside that. Store the "
+            "records that you mean as JSON Lines"
+        )
+    for line, value in itertools.chain(first, values):
         for record in _objects_in(value, fields):
             yield _of_object(record, fields, line)
 
@@ -111,7 +125,8 @@ def _dialect_of(path: Path, field: str) -> tuple[str, bool]:
     header = next((line for line in lines if line.strip(_DELIMITERS + ' "\n')), "")
     for delimiter in usual + _DELIMITERS:
         if _alike(field, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))):
-            return delimiter, f"{delimiter} " in header
+            names = next(csv.reader([header], delimiter=delimiter))
+            return delimiter, any(name.startswith(" ") for name in names[1:])
     return usual, False
 
 
@@ -123,6 +138,12 @@ def _quotes_are_text(path: Path) -> bool:
     except csv.Error as error:
         return "expected after" in str(error)
     return False
+
+
+def _may_be_several_rows(row: list[str]) -> bool:
+    """Whether a row with tabs spans lines that each have as many cells as it has."""
+    lines = "\t".join(row).split("\n")
+    return len(row) > 1 and len(lines) > 1 and all(x.count("\t") == len(row) - 1 for x in lines)
 
 
 def _table(path: Path, fields: Sequence[str]) -> Iterator[Record]:
@@ -148,9 +169,19 @@ def _table(path: Path, fields: Sequence[str]) -> Iterator[Record]:
         with located(f"line {rows.line_num}, the header"):
             indices = [_index_of(field, header, "columns") for field in fields]
         named = max(index for index, name in enumerate(header) if name.strip()) + 1
-        for row in filter(None, rows):
-            if not "".join(row).strip() and len(row) < named:
+        blank = 0
+        for row in rows:
+            if not row or (not "".join(row).strip() and len(row) < named):
+                blank += 1
                 continue
+            # With one column, a null is an empty line. Those at the file's end are no records.
+            yield from [(None,)] * (blank if len(header) == 1 else 0)
+            blank = 0
+            if delimiter == "\t" and _may_be_several_rows(row):
+                raise InputError(
+                    f"line {rows.line_num}: ends a quote that began on an earlier line, and each "
+                    "of these lines could be a row of its own. Store the data as JSON Lines"
+                )
             if len(row) < named or any(row[len(header) :]):
                 raise InputError(
                     f"line {rows.line_num}: has {len(row)} cells, and the header {named}. {remedy}"

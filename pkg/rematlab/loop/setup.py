@@ -48,16 +48,11 @@ def tokenizers_of(config: TrainConfig) -> list[Tokenizer]:
             name = getattr(training, key)
             made.append(Tokenizer.named(name, config.folder) if name else made[0])
             vocab = getattr(model, size_key, None) or getattr(model, "vocab", None)
-            if vocab and made[-1].size > vocab and not is_synthetic(config):
+            if vocab and made[-1].size > vocab and not training.is_synthetic:
                 raise InputError(
                     f"has {made[-1].size} tokens, and the model {vocab}. Raise its {size_key}"
                 )
     return made
-
-
-def is_synthetic(config: TrainConfig) -> bool:
-    """Whether the run trains on the workload's own samples."""
-    return config.training.is_synthetic
 
 
 def identity(config: TrainConfig, data: Data | None) -> dict[str, Any]:

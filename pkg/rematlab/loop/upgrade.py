@@ -5,6 +5,7 @@ buffer, or keep by layer the state of an optimizer that needs the whole tree.
 """
 
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,6 +51,19 @@ def _moment_sources(key: str, saved: Saved) -> Iterator[Source]:
         if layers := list(itertools.takewhile(saved.__contains__, apart)):
             yield layers, np.stack([saved[name] for name in layers])
     yield from (([name], saved[name]) for name in names if name in saved)
+
+
+def identity(notes: dict[str, Tree], now: dict[str, Tree]) -> dict[str, Tree]:
+    """What a checkpoint's run was fixed to, in the words that today's run uses for the same."""
+    saved = notes["identity"]
+    if notes.get("version") != 1 or "model.args" not in saved.keys() & now.keys():
+        return saved
+    # A word such as `yes` reached the model as text, which is true too.
+    old, new = (json.loads(one["model.args"]) for one in (saved, now))
+    old |= {
+        key: True for key, x in old.items() if x and isinstance(x, str) and new.get(key) is True
+    }
+    return saved | {"model.args": json.dumps(old, sort_keys=True)}
 
 
 def _listing(keys: list[str]) -> str:

@@ -72,8 +72,8 @@ def _plain_loop(workload: Workload, params: Tree, batch: Tree, ctx: Context) -> 
     return workload.head(outer, x, batch, contexts[-1])
 
 
-def _without_randomness(workload: Workload) -> Workload:
-    looped = loopable(workload)
+def _without_randomness(workload: Workload, unroll: bool | None) -> Workload:
+    looped = loopable(workload, unroll)
     stacks = tuple(
         dataclasses.replace(
             stack,
@@ -99,7 +99,9 @@ class OwnModelCheck:
         self._workload = given if given.optimizer else with_optimizer(given, optimizer_of(cell))
         self._optimizer = self._workload.optimizer
         seeing = optax.chain(_SEE_GRADIENT, self._optimizer)
-        self.program = Program(cell, with_optimizer(_without_randomness(self._workload), seeing))
+        self.program = Program(
+            cell, with_optimizer(_without_randomness(self._workload, cell.plan.unroll), seeing)
+        )
         shapes = self.program.step.state_shapes.params, self.program.batch_shapes(cell.batch_size)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         self._arrange = own_tree_for(self._optimizer, self._workload, floats(shapes[0]))

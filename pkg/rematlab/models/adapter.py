@@ -1,5 +1,6 @@
 """Turns a model in any pytree form into a Workload."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 
 from rematlab.models.as_it_is import AsItIs
 from rematlab.models.skeleton import skeleton_of
-from rematlab.models.storage import Storage
+from rematlab.models.storage import Storage, every_weight
 from rematlab.workload import Block, Context, Original, Stack, Tree, Workload, map_parts
 
 
@@ -18,7 +19,7 @@ def from_model(
     embed: Callable[[Tree, Tree, Context], tuple[Tree, Tree]],
     block: Block,
     head: Callable[[Tree, Tree, Tree, Context], tuple[jax.Array, jax.Array]],
-    trainable: Callable[[str], bool] = lambda path: True,
+    trainable: Callable[[str], bool] = every_weight,
     **options: Any,
 ) -> Workload:
     """A Workload for a model as it is: a dict of parameters, an NNX module, an Equinox module.
@@ -47,10 +48,14 @@ def from_model(
         x, shared = on_model(embed)(outer, batch, ctx)
         return x, (shared, storage.lent(outer))
 
+    numbers = itertools.count()
+
     def on_layer(part: Block) -> Block:
+        number = next(numbers)
+
         def run(params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
             shared, lent = shared if storage.borrowed else (shared, {})
-            return part(storage.layer(params, lent, ctx), x, shared, ctx)
+            return part(storage.layer(params, lent, ctx, number), x, shared, ctx)
 
         return run
 

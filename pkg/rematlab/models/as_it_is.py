@@ -96,7 +96,11 @@ class AsItIs:
                     nnx.update(node, nnx.from_flat_state({state_path(inner): by_path[name]}))
             return node
 
-        return jax.tree.map_with_path(put, self.init(jax.random.key(0)), is_leaf=is_nnx)
+        model = self.init(jax.random.key(0))
+        if any(map(is_nnx, jax.tree.leaves(model, is_leaf=is_nnx))):
+            # `init` may give an object that the user holds.
+            model = nnx.clone(model)
+        return jax.tree.map_with_path(put, model, is_leaf=is_nnx)
 
     def loss(self, params: Tree, batch: Tree, ctx: Context) -> tuple[jax.Array, jax.Array]:
         """See `Original.loss`."""
@@ -113,12 +117,19 @@ class AsItIs:
         if not self.storage.is_stacked:
             self._examine_layers(batch, ctx)
 
-    def _refuse_mutable(self, module: nn.Module) -> None:
-        paths = (path.split("/") for slot in _slots(self.storage.skeleton) for path in slot.paths)
-        mutable = [name for name in module.variables if module.is_mutable_collection(name)]
-        if mutable and not module.is_initializing():
-            for name in {part for path in paths for part in path}.intersection(mutable):
+    def _examine_collections(self, module: nn.Module) -> None:
+        """Of a Linen module that the model is about to apply."""
+        for name in set(module.variables) - {"params"}:
+            if not jax.tree.leaves(module.variables[name]) or module.is_initializing():
+                continue
+            held = [s for s in _slots(self.storage.skeleton) if name in s.paths[0].split("/")]
+            if held and module.is_mutable_collection(name):
                 raise _changes_itself(f"collection {name}")
+            if self.storage.trains_by_default and not self.storage.trained.isdisjoint(held):
+                raise InputError(
+                    f"init: gives the Linen collection {name}, which Linen does not train. Say "
+                    f"what is trained, as with trainable=lambda path: {name!r} not in path"
+                )
 
     def _examine_ends(self, batch: Tree, ctx: Context) -> None:
         """Runs embed, one layer and head on one model, and sees what they read and leave."""
@@ -148,7 +159,7 @@ class AsItIs:
                             pairs += [old, after[path]]
             return ends, pairs
 
-        with linen_calls(self._refuse_mutable):
+        with linen_calls(self._examine_collections, after=False):
             closed, (ends, _) = jax.make_jaxpr(run, return_shape=True)(_shapes(slots), batch, ctx)
         jaxpr, count = closed.jaxpr, len(jax.tree.leaves(ends))
         # NNX's transforms write back what they were given, so only a new formula is a change.

@@ -71,14 +71,18 @@ def is_variable(node: object) -> bool:
 
 
 @contextmanager
-def linen_calls(note: Callable[[nn.Module], None]) -> Iterator[None]:
-    """Within this, `note` gets each bound Linen module after one of its methods has run."""
+def linen_calls(note: Callable[[nn.Module], None], *, after: bool) -> Iterator[None]:
+    """Within this, `note` gets each outermost Linen module, before or after a method of it runs."""
 
     def intercept(
         method: Callable[..., object], args: tuple, kwargs: dict, context: InterceptorContext
     ) -> object:
+        scope = context.module.scope
+        counts = scope is not None and scope.parent is None and context.method_name != "setup"
+        if counts and not after:
+            note(context.module)
         result = method(*args, **kwargs)
-        if context.module.scope is not None and context.method_name != "setup":
+        if counts and after:
             note(context.module)
         return result
 
@@ -133,11 +137,11 @@ def _with_slots(model: Tree, collections: set[str]) -> Tree:
 def skeleton_of(init: Callable[[jax.Array], Tree]) -> Tree:
     """The model with a Slot for each array. Other leaves, such as functions, stay."""
     found = []
-    # An `init` that JAX has traced before runs no module again, so the usual name is known anyway.
+    # An `init` may run no module, as when it loads weights, so the usual name is known anyway.
     collections = {"batch_stats"}
 
     def trace() -> None:
-        with linen_calls(lambda module: collections.update(module.variables)):
+        with linen_calls(lambda module: collections.update(module.variables), after=True):
             model = init(jax.random.key(0))
         try:
             found.append(_with_slots(model, collections - {"params"}))

@@ -1,6 +1,7 @@
 """Where each array of a user's model is kept in a Workload's parameters, and the way back."""
 
 import collections
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -58,6 +59,11 @@ def _depth(chosen: Tree) -> int:
     return depths.pop()[0]
 
 
+def every_weight(path: str) -> bool:
+    """The default of `trainable`."""
+    return True
+
+
 def _trained(slots: Sequence[Slot], trainable: Callable[[str], bool]) -> set[Slot]:
     chosen = set()
     for slot in slots:
@@ -69,8 +75,15 @@ def _trained(slots: Sequence[Slot], trainable: Callable[[str], bool]) -> set[Slo
         if answers.pop() and jnp.issubdtype(slot.dtype, jnp.inexact):
             chosen.add(slot)
     weights = {slot for slot in chosen if slot.role is Role.WEIGHT}
-    # Where only other variables are chosen, they are what the user means to train.
-    return weights or chosen
+    if not weights:  # Then the other variables are what the user means to train.
+        return chosen
+    if trainable is not every_weight and (buffers := chosen - weights):
+        warnings.warn(
+            f"trainable: picks {min(slot.paths[0] for slot in buffers)}, which is no nnx.Param "
+            "and not in Linen's `params`, so it stays frozen. To train it, make it one of those",
+            stacklevel=4,
+        )
+    return weights
 
 
 def _stored(slot: Slot, array: jax.Array) -> jax.Array:
@@ -83,8 +96,9 @@ def loaded(slot: Slot, stored: Tree) -> jax.Array:
     return jax.random.wrap_key_data(array, impl=slot.key_kind) if slot.key_kind else array  # type: ignore[arg-type]
 
 
-def _fresh_key(slot: Slot, ctx: Context, shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.split(jax.random.fold_in(ctx.key(), slot.index), shape)
+def _fresh_key(slot: Slot, ctx: Context, shape: tuple[int, ...], part: int = 0) -> jax.Array:
+    key = jax.random.fold_in(ctx.key(), slot.index)
+    return jax.random.split(jax.random.fold_in(key, part) if part else key, shape)
 
 
 class Storage:
@@ -96,6 +110,8 @@ class Storage:
         borrowed: The columns whose arrays are shared with another layer, or with the rest of the
             model. They are kept in `outer`, and reach the layers beside `shared`.
         outer: The other arrays, by their path.
+        trained: The arrays that get gradients.
+        trains_by_default: Whether the user left that choice to us.
     """
 
     def __init__(self, skeleton: Tree, chosen: Tree, trainable: Callable[[str], bool]) -> None:
@@ -116,6 +132,7 @@ class Storage:
         self._names = {name: paths[0] for paths in names.values() for name in paths}
         every = dict.fromkeys(slots_in(skeleton).values())
         self.outer = {slot.paths[0]: slot for slot in every if slot not in self.in_stack}
+        self.trains_by_default = trainable is every_weight
         self.trained = _trained(list(every), trainable)
         for column in self.stacked.values():
             if len({slot in self.trained for slot in column}) > 1:
@@ -159,14 +176,19 @@ class Storage:
                 lent[name] = jnp.stack([jax.tree.leaves(array)[0] for array in arrays])
         return lent
 
-    def layer(self, params: Tree, lent: dict[str, Tree], ctx: Context) -> Tree:
-        """The layer that `ctx` names, from its slice of the stack and the borrowed arrays."""
+    def layer(self, params: Tree, lent: dict[str, Tree], ctx: Context, part: int) -> Tree:
+        """The layer that `ctx` names, from its slice of the stack and the borrowed arrays.
+
+        Each part of a block gets the layer anew, and so needs random keys of its own.
+        """
 
         def fill(path: jax.tree_util.KeyPath, slot: Tree) -> Tree:
             if not isinstance(slot, Slot):
                 return slot
             if slot.role is Role.STREAM_KEY:
-                return _fresh_key(slot, ctx, slot.shape[1:] if self.is_stacked else slot.shape)
+                return _fresh_key(
+                    slot, ctx, slot.shape[1:] if self.is_stacked else slot.shape, part
+                )
             if (name := self._names[name_of(path)]) in self.stacked:
                 return loaded(slot, params[name])
             array = loaded(slot, lent[name])

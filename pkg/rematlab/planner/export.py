@@ -17,7 +17,10 @@ def summed_loss(head, x, targets):
 '''
 _ACCUMULATE = '''
 def summed_gradient(loss_sum, params, batch):
-    """Over {count} microbatches. Refs let each layer add to the total, with no second gradient."""
+    """Over {count} microbatches. Refs let each layer add to the total, with no second gradient.
+
+    Keep params in float32: a total in 16 bits soon stops growing.
+    """
     total = jax.tree.map(lambda p: jax.new_ref(jnp.zeros_like(p)), params)
 
     def add(_, one):

@@ -75,7 +75,8 @@ def on_packed(block: Block) -> Block:
 
     def wrap(part: Block) -> Block:
         def run(params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
-            y = packed(part(params, unpacked(x), unpacked(shared), ctx))
+            with _refusing_python_branches():
+                y = packed(part(params, unpacked(x), unpacked(shared), ctx))
             if _structure(y) != _structure(x):
                 return y
             return jax.tree.map(keep_array, x, y, is_leaf=_is_static)
@@ -86,7 +87,7 @@ def on_packed(block: Block) -> Block:
 
 
 @contextmanager
-def refusing_python_branches() -> Iterator[None]:
+def _refusing_python_branches() -> Iterator[None]:
     """Around the trace of a block: explains why Python cannot look at what differs by layer."""
     try:
         yield
@@ -138,10 +139,7 @@ def settled(block: Block, params: Tree, x: Tree, shared: Tree, ctx: Context) -> 
     """
 
     def trace(x: Tree) -> tuple[ClosedJaxpr, Tree]:
-        with refusing_python_branches():
-            return jax.make_jaxpr(lambda *args: block(*args), return_shape=True)(
-                params, x, shared, ctx
-            )
+        return jax.make_jaxpr(lambda *args: block(*args), return_shape=True)(params, x, shared, ctx)
 
     try:
         jaxpr, y = trace(x)

@@ -144,5 +144,6 @@ def apply_stack(
     stack = dataclasses.replace(stack, block=carry.on_packed(stack.block))
     params, ctx = jax.tree.map(jnp.asarray, (params, ctx or Context()))
     x, shared = carry.numbers_as_arrays(carry.packed((x, shared)))
-    x = carry.settled(stack.block, layer_shapes(params), x, shared, ctx)
+    if not _unrolled(stack, plan):
+        x = carry.settled(stack.block, layer_shapes(params), x, shared, ctx)
     return carry.unpacked(run_stack(stack, plan, params, x, Side(shared, ctx)))

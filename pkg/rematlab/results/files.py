@@ -31,6 +31,9 @@ FIGURE_NAME = re.compile(
 )
 
 MANIFEST = "manifest.json"
+# In STATE from a run's start until its tables are written. Their dates cannot tell, since Snakemake
+# puts the old ones back after a failure.
+TABLES_PENDING = "tables-pending"
 CELL_FILE = "cell.json"
 # For the policy auto: the search's record, and what it found.
 PLANNED = "plan.parquet"

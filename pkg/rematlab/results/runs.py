@@ -40,6 +40,8 @@ def _is_unfinished(output: Path) -> bool:
     state = output / files.STATE
     if not ((state / files.MANIFEST).exists() and (output / files.CELLS).is_dir()):
         return False
+    if (state / files.TABLES_PENDING).exists():
+        return True
     stamp, summary = (
         state / "stamps" / "tables" / read_manifest(output)["stamp"],
         output / "summary.parquet",

@@ -8,6 +8,14 @@ import yaml
 from rematlab.spec.errors import InputError
 
 
+def _is_usual_size(left: str, right: str) -> bool:
+    """Whether the two make a size such as 16,384 or 1,536, and not a pair such as 64,512."""
+    if not right.isdecimal():
+        return False
+    joined = int(left + right)
+    return joined.bit_count() == 1 or (joined % 512 == 0 and int(right).bit_count() > 1)
+
+
 def _is_split_number(left: str, right: str, others_have_spaces: bool) -> bool:
     """Whether `left,right` may well be one number. `[64,128,256]` is plainly a list."""
     if not re.fullmatch(r"[+-]?\d{1,3}", left):
@@ -16,8 +24,7 @@ def _is_split_number(left: str, right: str, others_have_spaces: bool) -> bool:
         return True
     if not re.fullmatch(r"\d{3}(\.\d+)?", right):
         return False
-    is_power_of_two = right.isdecimal() and int(left + right).bit_count() == 1
-    return others_have_spaces or right.startswith("0") or is_power_of_two
+    return others_have_spaces or right.startswith("0") or _is_usual_size(left, right)
 
 
 def check_commas(node: yaml.CollectionNode) -> None:

@@ -36,6 +36,7 @@ class DataSet(Value):
     source: MaybeText = None
     target: MaybeText = None
     field: str | None = None
+    as_text: bool = False
     weight: Positive = 1
 
     @property
@@ -47,6 +48,8 @@ class DataSet(Value):
     def _one_kind(self) -> Self:
         if (bool(self.source), bool(self.target)) != (not self.files,) * 2:
             raise InputError("give either `files`, or both `source` and `target`")
+        if self.field and self.as_text:
+            raise InputError("field: plain text has no fields. Remove this key, or as_text")
         return self
 
 

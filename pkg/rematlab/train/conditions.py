@@ -7,7 +7,8 @@ from rematlab.jaxprs import dtypes_in
 from rematlab.remat.chunks import AUTO_CHUNKS
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
-from rematlab.train.splits import Split, Splits, Verdict, context_for, outline
+from rematlab.train.passes import outline
+from rematlab.train.splits import Split, Splits, Verdict, context_for
 from rematlab.workload import Tree, Workload, original_of
 
 
@@ -33,7 +34,8 @@ class Conditions:
 
         def forward(params: Tree, batch: Tree) -> Tree:
             ctx = context_for(batch)
-            return looped.head(params["outer"], outline(looped, params, batch, ctx), batch, ctx)
+            x = outline(looped, params, batch, ctx, lambda block, *inputs: block(*inputs))
+            return looped.head(params["outer"], x, batch, ctx)
 
         self.dtypes |= dtypes_in(jax.make_jaxpr(forward)(params, batch).jaxpr)
         if original := original_of(workload):
@@ -48,27 +50,26 @@ class Conditions:
         """Why a split into so many parts is not proven exact; None if it is."""
         return self._splits.doubt(split, parts) if self._splits and parts > 1 else None
 
-    def verdict(self, split: Split, parts: int) -> Verdict:
-        """The same, with a trial's result where there is no proof."""
-        return self._splits.verdict(split, parts) if self._splits and parts > 1 else Verdict()
+    def verdict(self, split: Split, parts: int, devices: int = 1) -> Verdict:
+        """The same on each of so many devices, with a trial's result where there is no proof."""
+        if self._splits is None or parts * devices == 1:
+            return Verdict()
+        return self._splits.verdict(split, parts, devices)
 
-    def _require(self, setting: str, split: Split, parts: int) -> list[str]:
-        """Warnings about a split that could not be checked.
-
-        Raises:
-            Unsupported: If it changes the loss or the gradient. The message begins with `setting`.
-        """
-        doubt, trial = self.verdict(split, parts)
+    def _require(self, setting: str, split: Split, parts: int, devices: int = 1) -> list[str]:
+        """Warnings about a split without a proof. Raises Unsupported if a trial refutes it."""
+        doubt, trial = self.verdict(split, parts, devices)
+        needs = f"{setting}: needs {split.value}"
         if doubt and trial is None:
-            return [
-                f"{setting}: needs {split.value}, which is not checked: {doubt}, and no trial "
-                "could run on the CPU"
-            ]
+            return [f"{needs}, which is not checked: {doubt}, and no trial could run on the CPU"]
         if trial and not trial.agrees:
             raise Unsupported(
-                f"{setting}: needs {split.value}. In this model {doubt}, and in a trial the split "
-                f"{trial.outcome}. Remove it, or change the model"
+                f"{needs}. In this model {doubt}, and in a trial the split {trial.outcome}. "
+                "Remove it, or change the model"
             )
+        # For chunks, the user has vouched too.
+        if trial and split is Split.EXAMPLES:
+            return [f"{needs}. A trial showed no difference, but there is no proof: {doubt}"]
         return []
 
     def check(self, plan: Plan, microbatches: int, mapped_devices: int) -> list[str]:
@@ -79,12 +80,17 @@ class Conditions:
         """
         chunks = AUTO_CHUNKS if plan.mlp_chunks == "auto" else plan.mlp_chunks
         setting = "microbatches" if microbatches > 1 else "sharding: shard_map"
-        warnings = self._require(setting, Split.EXAMPLES, microbatches * mapped_devices)
+        warnings = self._require(setting, Split.EXAMPLES, microbatches, mapped_devices)
         warnings += self._require("mlp_chunks", Split.MLP_POSITIONS, chunks)
         warnings += self._require("loss_chunks", Split.LOSS_POSITIONS, plan.loss_chunks)
         if plan.schedule == "reversible" and self.rounds_to_16_bits:
             warnings.append(
                 "reversible rebuilds each input from rounded values, so in 16 bits the gradient's "
                 "error grows with depth; compute in float32, or use another schedule"
+            )
+        if plan.updates_in_backward and "float16" in self.dtypes:
+            warnings.append(
+                "a fused update cannot take back the layers that it updated before a float16 "
+                "gradient overflows, so such a step is partly taken; use bfloat16"
             )
         return warnings

@@ -27,7 +27,7 @@ _KEEP_AXES = ELEMENTWISE | {
     *("optimization_barrier", "device_put", "stack", "random_wrap", "random_unwrap"),
     *("random_bits", "random_split", "random_fold_in", "random_seed"),
 }
-_CUTS = ("slice", "dynamic_slice", "dynamic_update_slice", "split", "concatenate")
+_CUTS = ("slice", "dynamic_slice", "dynamic_update_slice", "split", "concatenate", "tile")
 # Fresh random numbers have the same distribution however they are split.
 _SPREADS = ("broadcast_in_dim", "random_bits", "random_split")
 _LINEAR = {
@@ -71,6 +71,8 @@ def _spares_axis(equation: JaxprEqn, place: int, axis: int, out_axis: int) -> bo
         return stays_outermost and params["dimensions"] is None
     if name in _CUTS:
         return shape[axis] == out_shape[axis]
+    if name == "fft":
+        return axis < len(shape) - len(params["fft_lengths"])
     if name == "pad":
         return params["padding_config"][axis] == (0, 0, 0)
     if name == "dot_general":
@@ -97,10 +99,10 @@ def _spares_axis(equation: JaxprEqn, place: int, axis: int, out_axis: int) -> bo
 
 
 class _Walk:
-    """Goes through two traces side by side. The second has `ratio` times the first's size."""
+    """Goes through two traces side by side. The axis has these two sizes in them."""
 
-    def __init__(self, ratio: float) -> None:
-        self._ratio = ratio
+    def __init__(self, sizes: tuple[int, int]) -> None:
+        self._sizes, self._ratio = sizes, sizes[1] / sizes[0]
 
     def run(self, a: ClosedJaxpr, b: ClosedJaxpr, inputs: Sequence[Growth]) -> list[Growth]:
         names = [[one.primitive.name for one in closed.jaxpr.eqns] for closed in (a, b)]
@@ -138,11 +140,13 @@ class _Walk:
             raise _mixes(equation)
         sizes = list(zip(_shape(a), _shape(b), strict=True))
         axes = [axis for axis, (m, n) in enumerate(sizes) if m != n]
-        if len(axes) > 1 or any(
-            not math.isclose(sizes[i][0] * self._ratio, sizes[i][1]) for i in axes
-        ):
+        if not axes:
+            return None
+        # Each entry must fill whole rows. Rows that hold groups of entries would let them mix.
+        rows, rest = divmod(sizes[axes[0]][0], self._sizes[0])
+        if len(axes) > 1 or rest or sizes[axes[0]][1] != rows * self._sizes[1]:
             raise _mixes(equation)
-        return axes[0] if axes else None
+        return axes[0]
 
     def _equation(self, a: JaxprEqn, b: JaxprEqn, inputs: list[Growth]) -> list[Growth]:
         name = a.primitive.name
@@ -189,7 +193,9 @@ _ZEROS = {
 
 
 def _mixes(equation: JaxprEqn) -> Unproven:
-    return Unproven(f"{equation.primitive.name} at {source_line(equation)} may mix them")
+    return Unproven(
+        f"{equation.primitive.name} at {source_line(equation) or 'a line of JAX'} may mix them"
+    )
 
 
 def _combined(equation: JaxprEqn, inputs: list[Growth]) -> Growth:
@@ -207,10 +213,10 @@ def _combined(equation: JaxprEqn, inputs: list[Growth]) -> Growth:
     raise _mixes(equation)
 
 
-def growths(smaller: ClosedJaxpr, larger: ClosedJaxpr, ratio: float) -> list[Growth]:
-    """How each output grows with the axis, from traces whose sizes differ by `ratio`.
+def growths(smaller: ClosedJaxpr, larger: ClosedJaxpr, sizes: tuple[int, int]) -> list[Growth]:
+    """How each output grows with the axis, from traces at these two sizes of it.
 
     Raises:
         Unproven: If an entry along the axis may depend on another, or on their number.
     """
-    return _Walk(ratio).run(smaller, larger, [Growth()] * len(smaller.jaxpr.invars))
+    return _Walk(sizes).run(smaller, larger, [Growth()] * len(smaller.jaxpr.invars))

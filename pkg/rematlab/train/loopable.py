@@ -18,8 +18,12 @@ def _pair(name: str, meaning: str, result: Tree) -> tuple[Tree, Tree]:
     return result[0], result[1]
 
 
-def loopable(workload: Workload) -> Workload:
-    """The same maths, with `x` and `shared` packed and settled as remat/carry.py describes."""
+def loopable(workload: Workload, unroll: bool | None = None) -> Workload:
+    """The same maths, with `x` and `shared` packed and settled as remat/carry.py describes.
+
+    Args:
+        unroll: In place of each stack's own setting. Unrolled layers may change the type of `x`.
+    """
     if workload.checks.built_in:
         return workload
     shapes = jax.eval_shape(lambda: workload.init(jax.random.key(0)))
@@ -27,6 +31,8 @@ def loopable(workload: Workload) -> Workload:
 
     def ready_for(index: int, both: tuple[Tree, Tree], ctx: Context) -> tuple[Tree, Tree]:
         x, shared = packed(both)
+        if stacks[index].unroll:
+            return x, shared
         layer = layer_shapes(shapes["stacks"][index])
         return settled(blocks[index], layer, x, shared, ctx), shared
 
@@ -57,7 +63,12 @@ def loopable(workload: Workload) -> Workload:
         return workload.logits(outer, unpacked(x), batch, ctx)
 
     stacks = tuple(
-        dataclasses.replace(stack, block=blocks[index], enter=entrance(index))
+        dataclasses.replace(
+            stack,
+            block=blocks[index],
+            enter=entrance(index),
+            unroll=stack.unroll if unroll is None else unroll,
+        )
         for index, stack in enumerate(workload.stacks)
     )
     return dataclasses.replace(

@@ -6,6 +6,7 @@ since float16 and a custom derivative both depend on the gradient's size.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,23 +64,54 @@ def first_context(step: ArrayLike, seed: ArrayLike, examples: jax.Array) -> Cont
     return Context(seed, step, jnp.int32(-1), examples, jnp.int32(0))
 
 
+def in_microbatches(tree: Tree, count: int) -> Tree:
+    """A leading axis of microbatches. Each takes every count-th example, so none changes device."""
+
+    def split(x: jax.Array) -> jax.Array:
+        if x.ndim == 0:
+            return jnp.broadcast_to(x, (count,))
+        return x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
+
+    return jax.tree.map(split, tree)
+
+
 def stack_contexts(workload: Workload, ctx: Context) -> list[Context]:
     """The context of each stack's first layer, then the head's. The embedding is layer -1."""
     firsts = itertools.accumulate((stack.layers for stack in workload.stacks), initial=1)
     return [ctx._replace(layer=ctx.layer + first) for first in firsts]
 
 
-def expected_weight(workload: Workload, outer: Tree, batch: Tree, ctx: Context) -> jax.Array:
+def outline(
+    workload: Workload,
+    params: Tree,
+    batch: Tree,
+    ctx: Context,
+    run_layer: Callable[..., Tree] | None = None,
+) -> Tree:
+    """Something of the type of the head's input, from as few layers as give that.
+
+    Args:
+        run_layer: Gets a block and its arguments. With it, enough layers run to show all they do.
+    """
+    outer = params["outer"]
+    x, shared = workload.embed(outer, batch, ctx)
+    for stack, stacked in zip(workload.stacks, params["stacks"], strict=True):
+        if stack.enter:
+            x, shared = stack.enter(outer, (x, shared), batch, ctx)
+        # What one layer puts into a leaf of x, a later one may take to any other.
+        needed = min(len(jax.tree.leaves(x)), stack.layers) if run_layer else 0
+        # Only unrolled layers can change the type of x.
+        for _ in range(stack.layers if stack.unroll else needed):
+            inputs = jax.tree.map(lambda leaf: leaf[0], stacked), x, shared, ctx
+            x = run_layer(stack.block, *inputs) if run_layer else stack.block(*inputs)
+    return x
+
+
+def expected_weight(workload: Workload, params: Tree, batch: Tree, ctx: Context) -> jax.Array:
     """The head's weight, where it follows from the batch alone; otherwise the count of examples."""
-
-    def head_input(outer: Tree, batch: Tree, ctx: Context) -> Tree:
-        x, shared = workload.embed(outer, batch, ctx)
-        for stack in workload.stacks:
-            if stack.enter:
-                x, shared = stack.enter(outer, (x, shared), batch, ctx)
-        return x
-
-    x, known = jax.eval_shape(head_input, outer, batch, ctx), jax.tree.leaves((batch, ctx))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+    x = jax.eval_shape(functools.partial(outline, workload), shapes, batch, ctx)
+    outer, known = params["outer"], jax.tree.leaves((batch, ctx))
     closed = jax.make_jaxpr(lambda *args: workload.head(*args)[1])(outer, x, batch, ctx)
     inputs, weight = closed.jaxpr.invars[-len(known) :], closed.jaxpr.outvars
     if not needed_inputs(closed, *weight) <= set(inputs):

@@ -17,7 +17,7 @@ from rematlab.remat.chunks import map_positionwise, sequence_length
 from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.plan import Plan
 from rematlab.train.independence import Growth, Unproven, growths
-from rematlab.train.passes import first_context
+from rematlab.train.passes import first_context, outline
 from rematlab.train.trial import Trial, try_split
 from rematlab.workload import Block, Context, Tree, Workload
 
@@ -76,26 +76,6 @@ def _both_ways(block: Block, params: Tree, x: Tree, *rest: Tree) -> tuple[Tree, 
     return y, [leaf for leaf in jax.tree.leaves(pullback(seed)) if leaf.ndim > 1]
 
 
-def outline(
-    workload: Workload,
-    params: Tree,
-    batch: Tree,
-    ctx: Context,
-    run_layer: Callable[..., Tree] = lambda block, *inputs: block(*inputs),
-) -> Tree:
-    """The head's input, from as few layers as show what the stacks do."""
-    outer = params["outer"]
-    x, shared = workload.embed(outer, batch, ctx)
-    for stack, stacked in zip(workload.stacks, params["stacks"], strict=True):
-        if stack.enter:
-            x, shared = stack.enter(outer, (x, shared), batch, ctx)
-        layer = jax.tree.map(lambda leaf: leaf[0], stacked)
-        # What one layer puts into a leaf of x, a later one may take to any other.
-        for _ in range(min(len(jax.tree.leaves(x)), stack.layers)):
-            x = run_layer(stack.block, layer, x, shared, ctx)
-    return x
-
-
 def _trace_chunk(part: Block, inputs: Tree, length: int, size: int) -> ClosedJaxpr:
     params, x, *rest = inputs
     run = functools.partial(_both_ways, part)
@@ -112,7 +92,7 @@ def _growths(trace: Callable[[int], ClosedJaxpr], part: int, whole: int) -> list
     smaller, larger = (
         ClosedJaxpr(dce_jaxpr(one.jaxpr, True, instantiate=True)[0], one.consts) for one in traces
     )
-    return growths(smaller, larger, sizes[1] / sizes[0])
+    return growths(smaller, larger, sizes)
 
 
 class Splits:
@@ -127,7 +107,7 @@ class Splits:
         self._workload, self._params, self._batch = workload, params, batch
         self._size = len(jax.tree.leaves(batch)[0])
         self._doubts: dict[tuple[Split, int], str | None] = {}
-        self._trials: dict[tuple[Split, int], Trial | None] = {}
+        self._trials: dict[tuple[Split, int, int], Trial | None] = {}
 
     def doubt(self, split: Split, parts: int) -> str | None:
         """Why the split into so many parts is not proven exact; None if it is."""
@@ -144,18 +124,19 @@ class Splits:
                 self._doubts[split, parts] = str(error)
         return self._doubts[split, parts]
 
-    def verdict(self, split: Split, parts: int) -> Verdict:
-        """The proof, or else a trial."""
-        if (doubt := self.doubt(split, parts)) is None:
+    def verdict(self, split: Split, parts: int, devices: int = 1) -> Verdict:
+        """The proof, or else a trial. The parts are those of each of so many devices."""
+        if (doubt := self.doubt(split, parts * devices)) is None:
             return Verdict()
-        if (split, parts) not in self._trials:
-            plans = {
-                Split.EXAMPLES: Plan(microbatches=parts),
-                Split.MLP_POSITIONS: Plan(mlp_chunks=parts),
-                Split.LOSS_POSITIONS: Plan(loss_chunks=parts),
+        if (key := (split, parts, devices)) not in self._trials:
+            fields = {
+                Split.EXAMPLES: "microbatches",
+                Split.MLP_POSITIONS: "mlp_chunks",
+                Split.LOSS_POSITIONS: "loss_chunks",
             }
-            self._trials[split, parts] = try_split(self._workload, self._batch, plans[split])
-        return Verdict(doubt, self._trials[split, parts])
+            plan = Plan.parse({fields[split]: parts})
+            self._trials[key] = try_split(self._workload, self._batch, plan, devices)
+        return Verdict(doubt, self._trials[key])
 
     def _prove_examples(self, parts: int) -> None:
         def run(params: Tree, batch: Tree, ctx: Context) -> Tree:

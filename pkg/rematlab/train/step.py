@@ -1,8 +1,10 @@
 """The jitted, sharded train step."""
 
+import functools
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
@@ -26,6 +28,8 @@ from rematlab.train.passes import head_block
 from rematlab.train.state import TrainState
 from rematlab.train.update import Update, microbatch_count
 from rematlab.workload import Tree, Workload
+
+Result = TypeVar("Result")
 
 
 def _mesh(devices: Devices, sharding: str, tensor_parallel: int, per_host: int | None) -> Mesh:
@@ -62,7 +66,7 @@ class Step:
         self._given, self._plan, self._mesh, self._sharding = workload, plan, mesh, sharding
         self._batch_shards = math.prod(mesh.shape[axis] for axis in BATCH)
         params = jax.eval_shape(lambda: self._checked(workload.init(jax.random.key(0))))
-        self.workload = loopable(workload)
+        self.workload = loopable(workload, plan.unroll)
         self._uses_adasum = isinstance(optimizer, adasum.Adasum)
         if self._uses_adasum:
             adasum.check(sharding, mesh.size)
@@ -71,9 +75,9 @@ class Step:
         if plan.updates_in_backward and not self.can_fuse:
             raise Unsupported(
                 "fused_update and streamed update a layer before the other gradients exist, and "
-                "this optimizer needs them all, as clipping by global norm does, or treats layers "
-                "differently. Clip each layer (optax.clip_by_block_rms, optax.clip), or use "
-                "another plan"
+                "this optimizer needs them all, as clipping by global norm does; or it treats "
+                "layers differently, or a stacked array otherwise than one layer of it. Clip each "
+                "layer (optax.clip_by_block_rms), list the layers, or use another plan"
             )
         self._params, self._shards, self._has_loss_scale = params, [], False
         shapes = jax.eval_shape(lambda params: self._create(0, params), params)
@@ -111,12 +115,25 @@ class Step:
         self.state_shapes = self.state_shapes.replace(loss_scale=placed)
         self._has_loss_scale, self.create = True, self._jit_create()
 
+    def within_mesh(self, action: Callable[[], Result]) -> Result:
+        """Calls `action`, which may trace the model, under the step's mesh or named axes."""
+        if self._sharding != "shard_map":
+            with (
+                jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh),
+                nn.logical_axis_rules(LOGICAL_RULES),
+            ):
+                return action()
+        results = []
+        jax.make_jaxpr(lambda: results.append(action()), axis_env=list(self._mesh.shape.items()))()
+        return results[0]
+
     def conditions(self, batch: Tree) -> Conditions:
         """What holds of the workload on batches of this shape. Steps of any plan share it."""
-        key, known = _shape_key(batch), self._given.checks.results
+        key, known = (_shape_key(batch), self._plan.unroll), self._given.checks.results
         if key not in known:
             shapes = jax.eval_shape(lambda batch: batch, batch)
-            known[key] = Conditions(self._given, self.workload, self._params, shapes)
+            make = functools.partial(Conditions, self._given, self.workload, self._params, shapes)
+            known[key] = self.within_mesh(make)
         return known[key]
 
     def check(self, batch: Tree) -> list[str]:
@@ -127,7 +144,8 @@ class Step:
             mapped = self._batch_shards if self._sharding == "shard_map" else 1
             # Refuses chunks for a head that does not allow them, before a trial would try them.
             head_block(self.workload, self._plan.loss_chunks)
-            self._warnings[key] = self.conditions(batch).check(self._plan, count, mapped)
+            check = functools.partial(self.conditions(batch).check, self._plan, count, mapped)
+            self._warnings[key] = self.within_mesh(check)
             for warning in self._warnings[key]:
                 warnings.warn(warning, stacklevel=3)
         return self._warnings[key]
@@ -228,11 +246,7 @@ class Step:
             )
             state, metrics = mapped(*inputs)
         else:
-            with (
-                jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh),
-                nn.logical_axis_rules(LOGICAL_RULES),
-            ):
-                state, metrics = update(*inputs)
+            state, metrics = self.within_mesh(lambda: update(*inputs))
         return state, metrics
 
 

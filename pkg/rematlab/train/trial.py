@@ -5,29 +5,32 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, Literal
 
-from rematlab.jaxprs import dtypes_in
+from rematlab.jaxprs import dtypes_in, equations
 from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.trees import floats, relative_error, tree_bytes, with_floats
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
-from rematlab.train.passes import first_context, loss_and_weight
+from rematlab.train.loss_scale import all_finite
+from rematlab.train.mesh import make_mesh
+from rematlab.train.passes import first_context, in_microbatches, loss_and_weight
 from rematlab.workload import Tree, Workload
 
-MAX_EXAMPLES = 4
+FEWEST_EXAMPLES, MAX_EXAMPLES = 4, 64
 MAX_BYTES = 2 * 2**30
 FEWEST_LAYERS = 2
 # Weights that start at zero would hide what passes through them.
 WEIGHT_NOISE = 0.05
-# What people mark padding with.
-PADDINGS = (0, -1, -100)
+MAX_PADDINGS = 8
 # Of the loss and of the gradient, by whether the model rounds to 16 bits.
-TOLERANCES = {False: (1e-5, 1e-4), True: (2e-3, 5e-2)}
+TOLERANCES = {False: (1e-5, 1e-4), True: (5e-4, 5e-2)}
 
 
 class Trial(NamedTuple):
@@ -40,7 +43,7 @@ class Trial(NamedTuple):
     def outcome(self) -> str:
         """What the split did, for a message."""
         if math.isinf(self.error):
-            return "could not run"
+            return "failed, or was not finite"
         return f"changed the loss or the gradient by {self.error:.2%}"
 
 
@@ -73,83 +76,118 @@ def _inputs(workload: Workload, shapes: Tree, size: int) -> tuple[Tree, Tree]:
     return params, _batch(workload, shapes, size, jax.random.key(1))
 
 
-def _variants(batch: Tree) -> Iterator[Tree]:
+def _paddings(jaxpr: Jaxpr) -> list[int]:
+    """The ids that may mark padding: 0, -1, and the whole numbers that the model looks for."""
+    tests = (one for one in equations(jaxpr) if one.primitive.name in ("eq", "ne"))
+    literals = (var.val for one in tests for var in one.invars if isinstance(var, Literal))
+    ids = (int(x) for x in map(np.asarray, literals) if x.ndim == 0 and x.dtype.kind in "iu")
+    return list(dict.fromkeys([0, -1, *ids]))[:MAX_PADDINGS]
+
+
+def _variants(batch: Tree, paddings: list[int]) -> Iterator[Tree]:
     """The batch, and the same with the end of one example padded, since samples seldom are."""
     yield batch
-    for value in PADDINGS:
+    for value in paddings:
 
         def pad(x: jax.Array, value: int = value) -> np.ndarray:
             padded = np.array(x)
             end = (0, slice(x.shape[1] // 2, None)) if x.ndim > 1 else 0
-            padded[end] = value if jnp.issubdtype(x.dtype, jnp.signedinteger) else 0
+            padded[end] = np.array(value).astype(x.dtype) if x.dtype.kind in "iu" else 0
             return padded
 
         yield jax.tree.map(pad, batch)
 
 
-def _loss_and_gradient(workload: Workload, plan: Plan, params: Tree, batch: Tree) -> Tree:
+def _loss_and_gradient(
+    workload: Workload, plan: Plan, devices: int, params: Tree, batch: Tree
+) -> Tree:
     examples = jnp.arange(len(jax.tree.leaves(batch)[0]), dtype=jnp.int32)
     count = int(plan.microbatches)
+    # As in a step, each device has a run of examples, of which a microbatch takes its share.
+    parts = jax.tree.map(
+        lambda x: x.reshape(count * devices, -1, *x.shape[2:]),
+        in_microbatches((batch, examples), count),
+    )
 
     def loss(trained: Tree) -> jax.Array:
         def totals(part: tuple[Tree, jax.Array]) -> jax.Array:
             ctx = first_context(jnp.int32(0), jnp.uint32(0), part[1])
             return loss_and_weight(workload, plan, with_floats(params, trained), part[0], ctx)
 
-        parts = jax.tree.map(
-            lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), (batch, examples)
-        )
         loss_sum, weight = jax.lax.map(totals, parts).sum(0)
         return loss_sum / jax.lax.stop_gradient(weight)
 
     return jax.value_and_grad(loss)(floats(params))
 
 
-def _compare(workload: Workload, shapes: Tree, size: int, plan: Plan) -> Trial | None:
-    make = jax.jit(lambda: _inputs(workload, shapes, size))
-    inputs = make.eval_shape()
-    if 3 * tree_bytes(inputs) > MAX_BYTES:
-        return None
+def _difference(actual: Tree, expected: Tree) -> float:
+    if not all_finite(actual):
+        return math.inf
+    error = relative_error(actual, expected)
+    return 0 if math.isnan(error) else error  # Nothing is relative to a gradient of zero.
 
-    def trace(plan: Plan) -> jax.stages.Traced:
-        run = without_randomness(functools.partial(_loss_and_gradient, workload, plan))
-        return jax.jit(run).trace(*inputs)
+
+def _compare(shapes: Tree, workload: Workload, size: int, plan: Plan, devices: int) -> Trial | None:
+    make = jax.jit(lambda: _inputs(workload, shapes, size))
+
+    def trace(plan: Plan, devices: int) -> jax.stages.Traced:
+        run = without_randomness(functools.partial(_loss_and_gradient, workload, plan, devices))
+        return jax.jit(run).trace(*make.eval_shape())
 
     try:
-        traced = [trace(Plan()), trace(plan)]
+        if 3 * tree_bytes(make.eval_shape()) > MAX_BYTES:
+            return None
+        traced = trace(Plan(), 1)
+        whole = traced.lower().compile()
+    except Exception:  # The model needs its own devices, their kernels, or its own batch size.
+        return None
+    stats = whole.memory_analysis()
+    if stats is None or stats.temp_size_in_bytes > MAX_BYTES:
+        return None
+    try:
+        split = trace(plan, devices).lower().compile()
     except Unsupported:
         raise
     except (TypeError, ValueError, IndexError, AssertionError):
         return Trial(math.inf, agrees=False)
-    whole, split = (one.lower().compile() for one in traced)
-    stats = whole.memory_analysis()
-    if stats is None or stats.temp_size_in_bytes > MAX_BYTES:
-        return None
     params, batch = make()
-    errors = [
-        list(map(relative_error, split(params, one), expected))
-        for one in _variants(batch)
-        if np.isfinite((expected := whole(params, one))[0])
-    ]
-    limits = TOLERANCES[bool({"bfloat16", "float16"} & dtypes_in(traced[0].jaxpr.jaxpr))]
-    # A NaN comes from a gradient of zero, or from one that is not finite even when whole.
-    errors = np.nan_to_num(np.array(errors), nan=0)
+    errors = np.array(
+        [
+            list(map(_difference, split(params, one), expected))
+            for one in _variants(batch, _paddings(traced.jaxpr.jaxpr))
+            if all_finite(expected := whole(params, one))
+        ]
+    )
+    limits = TOLERANCES[bool({"bfloat16", "float16"} & dtypes_in(traced.jaxpr.jaxpr))]
     return Trial(float(errors.max()), bool((errors <= limits).all())) if errors.size else None
 
 
-def try_split(workload: Workload, batch: Tree, plan: Plan) -> Trial | None:
-    """The plan's microbatches or chunks against one pass; None if the CPU cannot run that."""
-    size = min(len(jax.tree.leaves(batch)[0]), MAX_EXAMPLES)
-    if plan.microbatches != 1:
-        plan = plan.replace(microbatches=2 if size % 2 == 0 else size)
-    shallow = tuple(
+def _try_on_cpu(workload: Workload, batch: Tree, plan: Plan, devices: int) -> Trial | None:
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+    size = len(jax.tree.leaves(batch)[0])
+    stacks = tuple(
         dataclasses.replace(stack, layers=min(stack.layers, FEWEST_LAYERS))
         for stack in workload.stacks
     )
-    try:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            return _compare(workload, batch, size, plan) or _compare(
-                dataclasses.replace(workload, stacks=shallow), batch, size, plan
-            )
-    except (RuntimeError, NotImplementedError):  # JAX has no CPU, or a kernel needs its device.
-        return None
+    shallow = dataclasses.replace(workload, stacks=stacks)
+    tries = [(workload, size, plan, devices)] if size <= MAX_EXAMPLES else []
+    if size > FEWEST_EXAMPLES:
+        size, devices = FEWEST_EXAMPLES, min(devices, 2)
+        plan = plan.replace(microbatches=min(int(plan.microbatches), 2))
+        tries.append((workload, size, plan, devices))
+    tries.append((shallow, size, plan, devices))
+    with jax.default_device(cpu), jax.set_mesh(make_mesh([cpu])):
+        return next(filter(None, (_compare(batch, *one) for one in tries)), None)
+
+
+def try_split(workload: Workload, batch: Tree, plan: Plan, devices: int) -> Trial | None:
+    """The plan's microbatches or chunks, on each of so many shares of a batch, against one pass.
+
+    Returns None if the CPU cannot run that.
+    """
+    # A new thread is outside any `jit` or mesh that the caller is in.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_try_on_cpu, workload, batch, plan, devices).result()

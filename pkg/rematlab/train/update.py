@@ -20,7 +20,13 @@ from rematlab.train.fused import STATE_SCOPE, Updates
 from rematlab.train.loss_scale import LossScale, all_finite, token_count
 from rematlab.train.optimizer import Arranged
 from rematlab.train.optimizer_view import optimizer_dtype
-from rematlab.train.passes import backpropagate, expected_weight, first_context, loss_and_weight
+from rematlab.train.passes import (
+    backpropagate,
+    expected_weight,
+    first_context,
+    in_microbatches,
+    loss_and_weight,
+)
 from rematlab.train.state import TrainState
 from rematlab.workload import Context, Tree, Workload
 
@@ -34,17 +40,6 @@ def microbatch_count(plan: Plan, per_device: int) -> int:
             "Use a divisor of it, or `max`"
         )
     return count
-
-
-def _split(batch: Tree, ctx: Context, count: int) -> tuple[Tree, Context]:
-    """A leading axis of microbatches. Each takes every count-th example, so none changes device."""
-
-    def split(x: jax.Array) -> jax.Array:
-        if x.ndim == 0:
-            return jnp.broadcast_to(x, (count,))
-        return x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
-
-    return jax.tree.map(split, (batch, ctx))
 
 
 def _inverse(weight: jax.Array) -> jax.Array:
@@ -74,14 +69,14 @@ class Update:
 
     def __call__(self, state: TrainState, batch: Tree, examples: jax.Array) -> Any:
         inputs = batch, first_context(state.step, state.seed, examples)
-        weight = expected_weight(self.workload, state.params["outer"], *inputs)
+        weight = expected_weight(self.workload, state.params, *inputs)
         weight, tokens = self._sum(jnp.stack([weight, token_count(batch)]))
         seed = _inverse(weight)
         if self.scales_loss:
             scale = (state.loss_scale or LossScale.unset()).started(tokens)
             seed *= scale.factor
         if self.microbatches > 1:
-            inputs = _split(*inputs, self.microbatches)
+            inputs = in_microbatches(inputs, self.microbatches)
         update = self._fused if self.plan.updates_in_backward else self._after_backward
         totals, params, opt_state, overflowed = update(state, *inputs, seed)
         state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
