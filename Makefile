@@ -19,8 +19,9 @@ endef
 all: $(VENV)/.installed
 	"$(BIN)/python" -m snakemake --cores all
 
+# One worker more than two cores have, since some tests mostly wait for Slurm or for a lock.
 test: $(VENV)/.installed-dev
-	"$(BIN)/python" -m pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	"$(BIN)/python" -m pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rematlab.measure.program import Program, peak_bytes
+from rematlab.analysis.compiler import compile_traced
+from rematlab.analysis.program import Program
+from rematlab.measure.turns import SharedState
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Source, load_config
 
@@ -30,16 +32,13 @@ def cell_of(**values: object) -> Cell:
 def ours(cell: Cell) -> Contender:
     """The step that the grid would measure for this cell."""
     program = Program(cell)
-    step = program.traced.lower().compile()
-    state, batch = program.inputs()
+    compiled, shared = compile_traced(program.traced), SharedState(*program.inputs())
 
     def run() -> None:
-        nonlocal state
-        state, _ = jax.block_until_ready(step(state, batch))
+        jax.block_until_ready(shared.run(compiled.executable))
 
     name = f"{cell.kernels} {cell.plan.name}"
-    stats = step.memory_analysis()
-    return Contender(name, run, stats.temp_size_in_bytes, peak_bytes(stats))
+    return Contender(name, run, compiled.stats.temp_size_in_bytes, compiled.peak_bytes)
 
 
 def useful_flops(cell: Cell) -> float:

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from benchmarks.contenders import LARGE, cell_of, large_matmul, ours, useful_flops
-from benchmarks.race import race, use_pooled_allocator
-from rematlab.measure import host
+from benchmarks.race import race
+from rematlab.runtime import host
+from rematlab.runtime.process import set_up
 from rematlab.spec.cell import Cell
 
 BASELINE = "reference full"
@@ -76,7 +77,7 @@ def main() -> None:
     parser.add_argument("--allocator", choices=("pooled", "default"), default="pooled")
     args = parser.parse_args()
     if args.allocator == "pooled":
-        use_pooled_allocator()
+        set_up(None, "pooled")
     print(f"{jax.devices()[0].device_kind}; {host.processor()}, {len(host.cores())} cores")
     print(f"{host.versions()}; {args.allocator} allocator")
     every = itertools.product(("float32", "bfloat16"), BATCH_SIZES, (0, 0.1))

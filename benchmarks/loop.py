@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from rematlab.loop.fit import Run
-from rematlab.measure.host import keep_freed_memory
+from rematlab.runtime.process import set_up
 from rematlab.spec.config import Source
 from rematlab.spec.training import load_training
 
@@ -18,7 +18,7 @@ WARM_UP, STEPS = 20, 220
 
 def main() -> None:
     """Waits for each step, so that nothing of the loop can hide behind it."""
-    keep_freed_memory()
+    set_up(None, "pooled")
     source = Source.file(Path(__file__).parents[1] / "examples" / "train.yaml")
     changes = {"steps": STEPS, "eval_every": STEPS, "save_every": None}
     config = load_training(source._replace(values=dict(source.values) | changes))

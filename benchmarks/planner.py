@@ -5,21 +5,23 @@ times flatters its policy.
 """
 
 import argparse
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from benchmarks.contenders import Contender, cell_of
-from benchmarks.race import race, use_pooled_allocator
-from rematlab.measure.compiler import Compiled, compile_traced
-from rematlab.measure.program import Program
+from benchmarks.race import race
+from rematlab.analysis.compiler import Compiled, compile_traced
+from rematlab.analysis.program import Program
+from rematlab.measure.turns import SharedState
 from rematlab.planner.planning import fastest_in
 from rematlab.planner.search import Search, Trial
 from rematlab.results.stats import interval
+from rematlab.runtime.process import set_up
 from rematlab.spec.catalog import POLICIES
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
@@ -66,16 +68,9 @@ def _searches(cell: Cell, budgets: list[int]) -> Iterator[Found]:
 
 
 def _times(program: Program, steps: dict[str, Compiled], rounds: int) -> dict[str, np.ndarray]:
-    state, batch = program.inputs()
-
-    def runner(executable: Any) -> Callable[[], None]:
-        def run() -> None:
-            nonlocal state
-            state, _ = jax.block_until_ready(executable(state, batch))
-
-        return run
-
-    return race([Contender(name, runner(one.executable)) for name, one in steps.items()], rounds)
+    shared = SharedState(*program.inputs())
+    runs = {name: functools.partial(shared.run, one.executable) for name, one in steps.items()}
+    return race([Contender(*pair) for pair in runs.items()], rounds)
 
 
 def compare(cell: Cell, rounds: int) -> None:
@@ -120,6 +115,6 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=12)
     args = parser.parse_args()
-    use_pooled_allocator()
+    set_up(None, "pooled")
     for name in args.models:
         compare(cell_of(policies="full", **MODELS[name]), args.rounds)

@@ -8,7 +8,7 @@ import os
 import statistics
 from typing import Any
 
-from rematlab.measure import host
+from rematlab.runtime import host
 
 os.environ.update(host.jax_defaults(compile_only=True))
 
@@ -16,14 +16,15 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.contenders import LARGE, Contender, cell_of, large_matmul, ours
-from benchmarks.race import race, use_pooled_allocator
-from rematlab.measure.collectives import transfers
-from rematlab.measure.compiler import compile_traced
-from rematlab.measure.flops import live
-from rematlab.measure.hlo import Module
-from rematlab.measure.program import Program
-from rematlab.measure.roofline import Rates, busy, estimate
+from benchmarks.race import race
+from rematlab.analysis.collectives import transfers
+from rematlab.analysis.compiler import compile_traced
+from rematlab.analysis.flops import live
+from rematlab.analysis.hlo import Module
+from rematlab.analysis.program import Program
+from rematlab.analysis.roofline import Rates, busy, estimate
 from rematlab.models.attention import STAND_IN_SCOPE
+from rematlab.runtime.process import set_up
 
 
 def _mpt(name: str, layers: int, width: int, heads: int) -> dict[str, Any]:
@@ -113,5 +114,5 @@ if __name__ == "__main__":
     if parser.parse_args().against == "published":
         against_published()
     else:
-        use_pooled_allocator()
+        set_up(None, "pooled")
         against_local()

@@ -27,14 +27,14 @@ def cell(model="dummy", policy="full", **settings):
 
 @functools.cache
 def analysis(one):
-    from rematlab.measure.compiling import analyse
-    from rematlab.measure.program import Program
+    from rematlab.analysis.cell import analyse
+    from rematlab.analysis.program import Program
 
     return analyse(Program(one))
 
 
 def compiled_memory(one):
-    from rematlab.measure.program import Program
+    from rematlab.analysis.program import Program
 
     return Program(one).traced.lower().compile().memory_analysis()
 

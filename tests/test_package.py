@@ -42,7 +42,14 @@ def test_every_public_name_resolves():
 
 @pytest.mark.parametrize(
     "name",
-    ["spec.plan", "remat.stack", "train.state", "train.step", "models.build", "measure.inspection"],
+    [
+        "spec.plan",
+        "remat.stack",
+        "train.state",
+        "train.step",
+        "models.build",
+        "analysis.inspection",
+    ],
 )
 def test_docstring_examples_run(name):
     result = doctest.testmod(importlib.import_module(f"rematlab.{name}"))

@@ -14,8 +14,8 @@ _MODULES = {
     "spec.plan": ("Plan",),
     "workload": ("Chain", "Context", "Frozen", "Positionwise", "Reversible", "Stack", "Workload"),
     "models.adapter": ("from_model",),
-    "measure.inspection": ("inspect",),
-    "measure.absent": ("target_devices",),
+    "analysis.inspection": ("inspect",),
+    "analysis.absent": ("target_devices",),
     "models.build": ("make_workload",),
     "models.dropout": ("dropout",),
     "remat.stack": ("apply_stack",),
@@ -47,7 +47,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'rematlab' has no attribute {name!r}")
     if name in ("inspect", "plan", "target_devices"):
         # These compile for absent TPUs, and the variables count only before JAX starts.
-        for key, value in importlib.import_module("rematlab.measure.host").tpu_defaults().items():
+        for key, value in importlib.import_module("rematlab.runtime.host").tpu_defaults().items():
             os.environ.setdefault(key, value)
     return getattr(importlib.import_module(f"rematlab.{_HOMES[name]}"), name)
 

@@ -3,8 +3,8 @@ import statistics
 
 import pytest
 
+from tests.analysis.test_targets import need
 from tests.helpers import TINY, TINY_LLAMA, cell, rematlab
-from tests.measure.test_targets import need
 from tests.planner.cases import budgets, drawn_cell, real_peak, searched, shortfalls
 
 pytestmark = pytest.mark.acceptance

@@ -1,8 +1,8 @@
 import pytest
 
 from rematlab import read_summary
+from tests.analysis.test_targets import compiled, need
 from tests.helpers import ROOT, cell, rematlab
-from tests.measure.test_targets import compiled, need
 
 pytestmark = pytest.mark.acceptance
 GIB = 2**30

@@ -2,7 +2,6 @@
 
 import json
 import re
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -40,11 +39,10 @@ def quick(monkeypatch):
     )
     monkeypatch.setattr(planning, "fastest", lambda *_: found)
     monkeypatch.setattr(planning, "frontier", lambda *_: [found, found])
-    monkeypatch.setattr("rematlab.cli.plan.keep_freed_memory", lambda: None)
-    monkeypatch.setattr("rematlab.cli.with_jax.os", SimpleNamespace(environ={}))
+    monkeypatch.setattr("rematlab.cli.with_jax.set_up", lambda *_: None)
     monkeypatch.setattr(
         "rematlab.measure.__main__.supervise",
-        lambda path, job: write_record(path, [{"status": "compiled"}]),
+        lambda task, folder, job: write_record(folder / task.record, [{"status": "compiled"}]),
     )
     monkeypatch.setattr(
         "rematlab.report.page._draw",
@@ -222,8 +220,8 @@ def workload(n=2, param_dtype=None):
 @pytest.mark.parametrize("name", ["plan", "inspect", "train"])
 def test_settings_that_a_model_does_not_take_are_not_printed(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rematlab.cli.train.keep_freed_memory", lambda: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("rematlab.cli.with_jax.set_up", lambda *_: None)
     (tmp_path / "my.py").write_text(OWN)
     (tmp_path / "t.yaml").write_text(json.dumps(TRAINING | {"model": "my.py", "steps": 1}))
     command(name, *(["t.yaml", "-o", "out"] if name == "train" else ["my.py"]))

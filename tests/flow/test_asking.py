@@ -100,10 +100,13 @@ def test_no_question_changes_anything(checkout, flag, forced):
     ask(checkout, flag, *VALUES.get(flag, []), *forced)
 
 
+@pytest.mark.acceptance
 def test_tables_that_a_failed_job_left_are_made_again(checkout):
     snakefile = checkout / "workflow/rules/report.smk"
     working, args = snakefile.read_text(), ["--config", "devices=[1,3]"]
-    snakefile.write_text(working.replace("-Pm rematlab.flow {", "-Pm no_such_module {"))
+    snakefile.write_text(
+        working.replace("-P {input.script:q} {params.folder", "-Pm missing {params.folder")
+    )
     assert snakemake(checkout, *args, check=False).returncode == 1
     snakefile.write_text(working)
     snakemake(checkout, *args)

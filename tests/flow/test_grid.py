@@ -44,8 +44,11 @@ def test_a_change_of_config_makes_only_the_affected_files_new(change, stages):
         ("measure/gradients.py", 1, False),
         ("measure/timing.py", 3, False),
         ("models/strips.py", 5, False),
-        ("measure/a_new_module.py", 5, False),
-        ("measure/inspection.py", 0, False),
+        ("analysis/a_new_module.py", 5, False),
+        ("analysis/inspection.py", 0, False),
+        ("runtime/launch.py", 0, False),
+        ("runtime/process.py", 0, False),
+        ("stages/supervisor.py", 0, False),
     ],
 )
 def test_a_change_of_code_does_too(tmp_path, monkeypatch, path, stages, redraws):
@@ -62,7 +65,7 @@ def test_a_change_of_code_does_too(tmp_path, monkeypatch, path, stages, redraws)
 
 def test_a_new_library_version_measures_again(monkeypatch):
     before = grid_of()
-    monkeypatch.setattr("rematlab.measure.host.metadata.version", lambda name: "99")
+    monkeypatch.setattr("rematlab.runtime.host.metadata.version", lambda name: "99")
     assert len(new_stages(before, grid_of())) == 5
 
 
@@ -70,7 +73,7 @@ def test_large_checks_and_timed_jobs_run_alone_and_others_share_the_gpus(monkeyp
     small, large = cell("mlp", devices=2), cell("vit_h", seq_len=4096, batch_size=1024)
     assert Host().share("check", small) < WHOLE_HOST == Host().share("check", large)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5")
-    monkeypatch.setattr("rematlab.measure.host.has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr("rematlab.runtime.host.has_nvidia_gpu", lambda: True)
     assert [Host().share(stage, small) for stage in ("compile", "time")] == [333, WHOLE_HOST]
 
 

@@ -78,9 +78,10 @@ def test_a_clusters_job_finds_the_cells_of_its_bundle(tmp_path):
     jobs.start()
     wildcards = Wildcards(bundle=Path(jobs.markers()[0]).parent.name)
     remote = Jobs(Grid(Config((), main.options), 3))
-    arguments = remote.arguments("time")(wildcards)
-    assert arguments == jobs.arguments("time")(wildcards)
-    assert [Path(folder).name for folder in arguments[-2:]] == list(main.cells)
+    for ask in (Jobs.cells, Jobs.writes):
+        assert ask(remote, "time")(wildcards) == ask(jobs, "time")(wildcards)
+    assert (remote.reads("time"), remote.options(None)) == (jobs.reads("time"), jobs.options(None))
+    assert [Path(folder).name for folder in remote.cells("time")(wildcards)] == list(main.cells)
 
 
 def test_a_forced_stage_is_archived_and_makes_the_tables_stale(tmp_path):

@@ -1,7 +1,8 @@
 import pytest
 
+from rematlab.analysis.compiler import peak_bytes
+from rematlab.analysis.program import Program
 from rematlab.loop.evaluation import Evaluation
-from rematlab.measure.program import Program, peak_bytes
 from rematlab.models.build import workload_of
 from tests.helpers import TINY_LLAMA, cell
 

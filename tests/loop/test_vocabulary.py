@@ -4,9 +4,9 @@ import optax
 import pytest
 
 from rematlab import InputError
+from rematlab.analysis.program import Program
 from rematlab.loop.feed import Feed
 from rematlab.loop.vocabulary import check_vocabulary
-from rematlab.measure.program import Program
 from rematlab.spec.config import Source, load_config
 from tests.helpers import ROOT
 from tests.loop.formats import load

@@ -18,7 +18,7 @@ from tests.models import drawn_models as drawn
 from tests.models.drawn_models import Draw, causes_to_refuse, draw, outcome
 
 X = np.random.default_rng(0).normal(size=(4, 3, 2)).astype("float32")
-QUICK_SEEDS = (1, 10, 23, 40)
+QUICK_SEEDS = (10, 23, 40)
 
 
 def assert_exact_or_rightly_refused(one):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rematlab.analysis.flops import live, matmul_flops
 from rematlab.jaxprs import equations
-from rematlab.measure.flops import live, matmul_flops
 from rematlab.models import masked, strips
 from rematlab.models.attention import attention, cudnn_takes, has_cudnn, with_named_residuals
 from rematlab.models.tiles import Pattern

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import rematlab
+from rematlab.analysis.program import Program
+from rematlab.analysis.residuals import Parts
 from rematlab.measure.gradients import check_gradients
-from rematlab.measure.program import Program
-from rematlab.measure.residuals import Parts
 from tests.helpers import ROOT, analysis, cell, distance
 from tests.helpers import rematlab as command
 

@@ -5,7 +5,8 @@ import itertools
 import random
 
 from rematlab import Plan
-from rematlab.measure.program import Program, peak_bytes
+from rematlab.analysis.compiler import peak_bytes
+from rematlab.analysis.program import Program
 from rematlab.planner.search import Proposal, Search
 from rematlab.planner.space import Family, point_of
 from tests.helpers import TINY, TINY_LLAMA, cell, compiled_memory

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from rematlab import Context, Plan, Unsupported, make_step, make_workload
-from rematlab.measure.program import peak_bytes
+from rematlab.analysis.compiler import peak_bytes
 from rematlab.planner.export import maxtext, plain_jax
 from tests.helpers import TINY_LLAMA, distance, flat
 

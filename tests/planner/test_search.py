@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import rematlab
 from rematlab import Plan
-from rematlab.measure.program import Program, peak_bytes
+from rematlab.analysis.compiler import peak_bytes
+from rematlab.analysis.program import Program
 from rematlab.planner import planning
 from rematlab.planner.costs import CostModel
 from rematlab.planner.solver import Point, best_ranges, pareto
@@ -102,7 +103,7 @@ def test_the_largest_batch_fits_and_the_next_does_not():
 def test_the_frontier_measures_every_plan_but_those_rated_too_slow(monkeypatch):
     monkeypatch.setattr(planning, "FRONTIER_BUDGETS", 2)
     monkeypatch.setattr(planning, "_can_run", lambda trial: trial.plan.microbatches == 1)
-    monkeypatch.setattr(planning, "race", lambda steps: [1e-9] * len(steps))
+    monkeypatch.setattr(planning, "race", lambda program, steps: [1e-9] * len(steps))
     least, *_, fastest = planning.frontier(cell(MLP | {"layers": 2}, batch_size=1021), quiet)
     assert least.peak_bytes < fastest.peak_bytes
     assert least.estimated_step_s > 0 and least.step_s is None

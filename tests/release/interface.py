@@ -10,9 +10,9 @@ from pathlib import Path
 import typer
 
 import rematlab
+from rematlab.analysis.inspection import Inspection
 from rematlab.cli.app import app
 from rematlab.loop.fit import Trained
-from rematlab.measure.inspection import Inspection
 from rematlab.planner.planning import Planned
 from rematlab.results import schema
 from rematlab.spec import catalog, cell, config, model, plan, target, training

@@ -11,7 +11,7 @@ import pytest
 
 import rematlab
 from rematlab import Plan, Positionwise, Unsupported
-from rematlab.measure.program import Program
+from rematlab.analysis.program import Program
 from rematlab.planner.search import Search
 from rematlab.train.splits import Split
 from tests.helpers import ROOT, TINY, cell, python

@@ -2,9 +2,9 @@ import jax
 import pytest
 
 from rematlab import Plan, Unsupported, make_workload
-from rematlab.measure.collectives import first_group
-from rematlab.measure.compiling import state_row
-from rematlab.measure.program import Program
+from rematlab.analysis.cell import state_row
+from rematlab.analysis.collectives import first_group
+from rematlab.analysis.program import Program
 from tests.helpers import TINY, TINY_LLAMA, cell, distance
 from tests.train.draws import train
 

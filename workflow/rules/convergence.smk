@@ -31,6 +31,7 @@ rule convergence:
         grid.stamp("tables"),
         page=rules.render.output.page,
         done=[grid.path("convergence", run, "done") for run in grid.runs],
+        script=ancient(workflow.source_path("../scripts/convergence.py")),
     output:
         touch(temp(grid.path(".rematlab", marker_of(grid.runs)))),
     log:
@@ -41,5 +42,5 @@ rule convergence:
         python=PYTHON,
         folder=lambda wildcards: grid.path(),
     shell:
-        "{params.python:q} -Pm rematlab.flow.convergence {params.folder:q} {input.done:q} && "
+        "{params.python:q} -P {input.script:q} {params.folder:q} {input.done:q} && "
         "{params.python:q} -Pm rematlab report -- {params.folder:q} 2>&1 | tee -- {log:q}"

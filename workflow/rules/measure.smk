@@ -1,7 +1,12 @@
+# Each job makes one record in the folder of each of its cells: `reads` and `writes` name the files.
+# Its output is only a marker, since Snakemake deletes outputs and a record must outlive a failure.
 # Priorities put all compiling first, then the checks, then round 1 of every cell, then round 2.
 
 
 rule plan:
+    """Find the fastest plan that fits, for cells whose policy is auto. Also writes plan.yaml."""
+    input:
+        script=ancient(workflow.source_path("../scripts/plan.py")),
     output:
         touch(jobs.marker("plan")),
     log:
@@ -14,15 +19,21 @@ rule plan:
         **jobs.resources("plan"),
     params:
         python=PYTHON,
-        arguments=jobs.arguments("plan"),
+        cells=jobs.cells("plan"),
+        reads=jobs.reads("plan"),
+        writes=jobs.writes("plan"),
+        options=jobs.options,
     shell:
-        "{params.python:q} -Pm rematlab.measure.job --last-try={resources.last_try} "
-        "{params.arguments:q} 2>&1 | tee -- {log:q} >&2"
+        "{params.python:q} -P {input.script:q} --reads {params.reads:q} --writes {params.writes:q} "
+        "{params.options:q} --last-try={resources.last_try} -- {params.cells:q} "
+        "2>&1 | tee -- {log:q} >&2"
 
 
-use rule plan as compile with:
+rule compile:
+    """Compile each cell's step. Also writes residuals.parquet, timeline.parquet and jaxpr.txt."""
     input:
         jobs.after("compile"),
+        script=ancient(workflow.source_path("../scripts/compile.py")),
     output:
         touch(jobs.marker("compile")),
     log:
@@ -30,41 +41,72 @@ use rule plan as compile with:
     priority: 1002
     group:
         jobs.group
+    conda:
+        "../envs/shell.yaml"
     threads: jobs.threads("compile", CORES)
     resources:
         **jobs.resources("compile"),
     params:
         python=PYTHON,
-        arguments=jobs.arguments("compile"),
+        cells=jobs.cells("compile"),
+        reads=jobs.reads("compile"),
+        writes=jobs.writes("compile"),
+        options=jobs.options,
+    shell:
+        "{params.python:q} -P {input.script:q} --reads {params.reads:q} --writes {params.writes:q} "
+        "{params.options:q} --last-try={resources.last_try} -- {params.cells:q} "
+        "2>&1 | tee -- {log:q} >&2"
 
 
-use rule plan as check with:
+rule check:
+    """Measure each cell's memory, and check its gradient against the plain step's."""
     input:
         jobs.after("check"),
+        script=ancient(workflow.source_path("../scripts/check.py")),
     output:
         touch(jobs.marker("check")),
     log:
         jobs.marker("check.log"),
     priority: 1001
+    conda:
+        "../envs/shell.yaml"
     threads: jobs.threads("check", CORES)
     resources:
         **jobs.resources("check"),
     params:
         python=PYTHON,
-        arguments=jobs.arguments("check"),
+        cells=jobs.cells("check"),
+        reads=jobs.reads("check"),
+        writes=jobs.writes("check"),
+        options=jobs.options,
+    shell:
+        "{params.python:q} -P {input.script:q} --reads {params.reads:q} --writes {params.writes:q} "
+        "{params.options:q} --last-try={resources.last_try} -- {params.cells:q} "
+        "2>&1 | tee -- {log:q} >&2"
 
 
-use rule plan as time with:
+rule time:
+    """Time one round of each cell, alone on its host."""
     input:
         jobs.after("time"),
+        script=ancient(workflow.source_path("../scripts/time.py")),
     output:
         touch(jobs.marker("time-{round}")),
     log:
         jobs.marker("time-{round}.log"),
     priority: lambda wildcards: 1000 - int(wildcards.round)
+    conda:
+        "../envs/shell.yaml"
     threads: jobs.threads("time", CORES)
     resources:
         **jobs.resources("time"),
     params:
         python=PYTHON,
-        arguments=jobs.arguments("time"),
+        cells=jobs.cells("time"),
+        reads=jobs.reads("time"),
+        writes=jobs.writes("time"),
+        options=jobs.options,
+    shell:
+        "{params.python:q} -P {input.script:q} --reads {params.reads:q} --writes {params.writes:q} "
+        "{params.options:q} --last-try={resources.last_try} -- {params.cells:q} "
+        "2>&1 | tee -- {log:q} >&2"

@@ -41,6 +41,7 @@ rule tables:
         jobs.markers(),
         jobs.outdated("tables"),
         grid.stamp("tables"),
+        script=ancient(workflow.source_path("../scripts/tables.py")),
     output:
         summary=update(grid.path("summary.parquet")),
         steps=update(grid.path("steps.parquet")),
@@ -57,7 +58,7 @@ rule tables:
         python=PYTHON,
         folder=subpath(output.summary, parent=True),
     shell:
-        "{params.python:q} -Pm rematlab.flow {params.folder:q} 2>&1 | tee -- {log:q}"
+        "{params.python:q} -P {input.script:q} {params.folder:q} 2>&1 | tee -- {log:q}"
 
 
 # figures/ is no output, since Snakemake would delete it whole. Its own report shows copies.
@@ -66,6 +67,7 @@ rule render:
         rules.tables.output.summary,
         jobs.outdated("report"),
         grid.stamp("report"),
+        script=ancient(workflow.source_path("../scripts/pictures.py")),
     output:
         page=report(
             update(grid.path("report.html")), caption="../report/page.rst", category="Report"
@@ -85,7 +87,7 @@ rule render:
         folder=subpath(output.page, parent=True),
     shell:
         "{params.python:q} -Pm rematlab report -- {params.folder:q} > {log:q} && "
-        "{params.python:q} -Pm rematlab.flow.pictures {params.folder:q} {output.figures:q}"
+        "{params.python:q} -P {input.script:q} {params.folder:q} {output.figures:q}"
 
 
 # While there is no figures/, and so nothing in it to lose, it can be asked for by its path.
@@ -111,6 +113,7 @@ rule verdict:
     input:
         summary=rules.tables.output.summary,
         page=rules.render.output.page,
+        script=ancient(workflow.source_path("../scripts/verdict.py")),
     output:
         touch(grid.path(".rematlab", "passed")),
     log:
@@ -120,7 +123,7 @@ rule verdict:
     params:
         python=PYTHON,
     shell:
-        "{params.python:q} -Pm rematlab.results.verdict {input.summary:q} 2>&1 | tee -- {log:q}"
+        "{params.python:q} -P {input.script:q} {input.summary:q} 2>&1 | tee -- {log:q}"
 
 
 # It has no input, so it can never cause a measurement.

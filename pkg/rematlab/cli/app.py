@@ -9,7 +9,7 @@ import typer
 
 import rematlab
 from rematlab.cli.flags import Json, Model, option, source_of, with_cell_flags
-from rematlab.measure.host import jax_defaults
+from rematlab.runtime.host import jax_defaults
 from rematlab.spec.catalog import POLICIES
 from rematlab.spec.config import load_config
 from rematlab.spec.errors import Diverged, InputError, NothingFits, Unsupported

@@ -20,10 +20,10 @@ def _ignored(facts: dict[str, Any]) -> list[str]:
 
 
 def _facts(cell: Cell, with_jaxpr: bool) -> dict[str, Any]:
-    from rematlab.measure.compiling import analyse, without_recomputation
-    from rematlab.measure.flops import live
-    from rematlab.measure.program import Program
-    from rematlab.measure.residuals import Parts
+    from rematlab.analysis.cell import analyse, without_recomputation
+    from rematlab.analysis.flops import live
+    from rematlab.analysis.program import Program
+    from rematlab.analysis.residuals import Parts
 
     program = Program(cell)
     row, saved, _, jaxpr = analyse(program)

@@ -13,7 +13,6 @@ from rematlab.cli.flags import assumed
 from rematlab.cli.run import portable
 from rematlab.cli.terminal import print_table
 from rematlab.cli.with_jax import jax_for, settings_not_taken
-from rematlab.measure.host import keep_freed_memory
 from rematlab.results import files
 from rematlab.results.ownership import Output
 from rematlab.spec.cell import Cell
@@ -95,8 +94,7 @@ def plan_cell(
     if output:
         _check_output(output, question)
     open_settings = {"batch_size": "to be found"} if question == "largest_batch" else {}
-    keep_freed_memory()
-    with jax_for(cell):
+    with jax_for(cell, "pooled"):
         from rematlab.planner import planning
 
         (_say if as_json else print)(assumed(cell, settings_not_taken(cell), **open_settings))

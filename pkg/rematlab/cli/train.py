@@ -9,10 +9,9 @@ from pathlib import Path
 from rematlab.cli.flags import assumed, policy_source
 from rematlab.cli.with_jax import jax_for, settings_not_taken
 from rematlab.loop.stopping import Stop
-from rematlab.measure.host import keep_freed_memory
-from rematlab.measure.launch import die_with_launcher, launch
-from rematlab.measure.supervisor import cell_environment
 from rematlab.results.ownership import check_folder
+from rematlab.runtime.launch import die_with_launcher, launch
+from rematlab.runtime.process import variables_for
 from rematlab.spec.config import Source
 from rematlab.spec.training import TrainConfig, load_training
 
@@ -30,7 +29,7 @@ def _launch_ranks(config: TrainConfig, output: Path) -> int:
     check_folder(output)
     output.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-Pm", "rematlab", *sys.argv[1:]]
-    variables = os.environ | cell_environment(config.cell)
+    variables = os.environ | variables_for(config.cell)
     # Snakemake's job step clears the count of nodes, so its jobs say where they are.
     nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
     with_srun = nodes > 1 or os.environ.get("REMATLAB_PLACE") == "cluster"
@@ -48,8 +47,7 @@ def train_command(path: Path, output: Path, policy: str | None) -> int:
         threading.Thread(target=die_with_launcher, args=[stop.set], daemon=True).start()
     elif config.cell.hosts > 1:
         return _launch_ranks(config, output)
-    keep_freed_memory()
-    with jax_for(config.cell, is_rank):
+    with jax_for(config.cell, "pooled", is_rank):
         from rematlab.loop.fit import run_training
         from rematlab.train import ranks
 

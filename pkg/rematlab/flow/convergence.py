@@ -1,10 +1,6 @@
-"""The target `convergence`: one training config under each of the grid's policies.
-
-Usage: python -m rematlab.flow.convergence OUTPUT DONE [DONE ...]
-"""
+"""The target `convergence`: one training config under each of the grid's policies."""
 
 import json
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -47,7 +43,7 @@ def marker_of(runs: Iterable[str]) -> str:
     return f"{_MARKER}{digest(*runs)}"
 
 
-def main(output: Path, *markers: Path) -> None:
+def write_curves(output: Path, *markers: Path) -> None:
     """Write convergence.parquet from the finished runs."""
     rows = []
     for run in (marker.parent for marker in markers):
@@ -57,7 +53,3 @@ def main(output: Path, *markers: Path) -> None:
     # The table is no longer that of earlier runs, should their data come back.
     for earlier in (output / files.STATE).glob(f"{_MARKER}*"):
         earlier.unlink()
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))

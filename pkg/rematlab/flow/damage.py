@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rematlab.results import files
 from rematlab.spec.config import Options
+from rematlab.stages.table import Task
 
 _PARQUET_END = b"PAR1"
 # The records and logs of a cell's stages, under any version of the code.
@@ -35,17 +36,17 @@ def _deserves_retry(marker: Path, options: Options) -> bool:
 
 
 def outdated_files(
-    folder: Path, records: Collection[str], forced: Collection[str], options: Options
+    folder: Path, tasks: Collection[Task], forced: Collection[str], options: Options
 ) -> set[str]:
     """The names in a cell's folder that are to be set aside and made again.
 
     Args:
         folder: The cell's.
-        records: The names of the records that the run needs.
+        tasks: The run's.
         forced: The stages that the user wants run again.
         options: The run's.
     """
-    present = files.names_in(folder)
+    present, records = files.names_in(folder), [task.record for task in tasks]
     if files.INTERRUPTED in present and _deserves_retry(folder / files.INTERRUPTED, options):
         others = {*_TABLES, files.JAXPR, files.PLAN, files.INTERRUPTED}
         return {name for name in present if name in others or _OF_A_STAGE.fullmatch(name)}
@@ -53,5 +54,5 @@ def outdated_files(
     # The compile stage writes these and the jaxpr, unless it fails.
     if present & {*_TABLES, files.JAXPR} and not _TABLES.issubset(present - names):
         names.add(files.COMPILED)
-    names |= {name for name in records if files.stage_of(name) in forced}
+    names |= {task.record for task in tasks if task.stage.name in forced}
     return names & present

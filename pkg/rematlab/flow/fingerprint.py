@@ -5,22 +5,13 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from rematlab.measure import host
+from rematlab.runtime import host
+from rematlab.stages.table import STAGES
 
 PACKAGE = Path(__file__).parents[1]
 
-# The catalog and the config reader are absent on purpose: a cell holds what they resolved to.
-_SOURCES = {
-    "compile": (
-        "jaxprs.py",
-        "workload.py",
-        *(f"spec/{name}.py" for name in ("cell", "model", "plan", "target")),
-        *(f"{package}/*.py" for package in ("measure", "models", "remat", "train")),
-    ),
-    "plan": ("planner/*.py",),
+_SOURCES = {name: stage.sources for name, stage in STAGES.items()} | {
     "train": ("loop/*.py", "spec/data_files.py"),
-    "check": ("measure/gradients.py", "measure/memory.py"),
-    "time": ("measure/timing.py",),
     "collect": (
         "results/cell_row.py",
         "results/collect.py",
@@ -30,8 +21,8 @@ _SOURCES = {
     ),
     "report": ("report/*.*", "results/answer.py", "results/stats.py", "spec/units.py"),
 }
-# Compiling does not use these.
-_NOT_COMPILE = (*_SOURCES["check"], *_SOURCES["time"], "measure/inspection.py")
+# Only `rematlab.inspect` uses it.
+_UNUSED = "analysis/inspection.py"
 
 
 def digest(*parts: str | bytes) -> str:
@@ -52,7 +43,7 @@ def fingerprint(stage: str) -> str:
     paths = sorted(path for pattern in _SOURCES[stage] for path in PACKAGE.glob(pattern))
     libraries = []
     if stage == "compile":
-        paths = [path for path in paths if not any(map(path.match, _NOT_COMPILE))]
+        paths = [path for path in paths if not path.match(_UNUSED)]
         libraries = [host.versions(), host.flags()]
     if stage == "report":
         libraries = [metadata.version(name) for name in ("matplotlib", "seaborn")]

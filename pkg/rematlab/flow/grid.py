@@ -20,6 +20,7 @@ from rematlab.spec.cell import Cell
 from rematlab.spec.config import Config
 from rematlab.spec.paths import path_from
 from rematlab.spec.plan import AUTO
+from rematlab.stages.table import measured_records, tasks_of
 
 
 def _folder_name(cell: Cell, code: str) -> str:
@@ -32,7 +33,8 @@ class Grid:
 
     Attributes:
         tries: On a cluster, how often a job is submitted at most. None where jobs run here.
-        records: The file that each step makes in a cell's folder: a stage, or `time-ROUND`.
+        tasks: What is done for each cell, by a name such as `compile` or `time-2`.
+        records: The file that each of them makes in a cell's folder.
         forced: The stages whose records do not count, since the user wants them made again.
         markers: The folder of the jobs' markers. It is not one that a killed run left.
     """
@@ -50,12 +52,11 @@ class Grid:
         self.runs: dict[str, str] = manifest["runs"] if manifest else runs_of(config)
         self.forced: tuple[str, ...] = ()
         self._started, self._read = time.time(), functools.cache(Cell.read)
-        check = {"check": f"check-{names['check']}.parquet"} if self.options.measure else {}
-        numbers = range(1, self.options.rounds + 1 if check else 0)
-        rounds = {f"time-{n}": f"time-{names['time']}-{n}.parquet" for n in numbers}
-        self.records = {"plan": files.PLANNED, "compile": files.COMPILED} | check | rounds
+        self.tasks = tasks_of(self.options.measure, self.options.rounds, names)
+        self.records = {name: task.record for name, task in self.tasks.items()}
+        check, rounds = measured_records(self.tasks)
         listing = {"version": MANIFEST_VERSION, "cells": list(self.cells)}
-        listing |= {"check": check.get("check"), "rounds": list(rounds.values())}
+        listing |= {"check": check, "rounds": rounds}
         self._tables = digest(json.dumps(listing), fingerprint("collect"))
         self.markers = self.output / files.STATE / "jobs" / self._marker_folder(manifest)
         how = {"options": self.options.model_dump(), "tries": tries, "names": names}
@@ -91,15 +92,10 @@ class Grid:
         """The cell of a folder, which a cluster's job has to read."""
         return self.cells.get(name) or self._read(self.path(files.CELLS, name, files.CELL_FILE))
 
-    def stages(self, name: str) -> tuple[str, ...]:
-        """The stages that a cell can have."""
-        cell = self.cell(name)
-        return files.STAGES[0 if cell.plan == AUTO else 1 : 2 if cell.target else None]
-
     @functools.cached_property
     def outdated(self) -> dict[str, set[str]]:
         """The files of each cell that a run sets aside, when this is first asked."""
-        how = self.records.values(), self.forced, self.options
+        how = self.tasks.values(), self.forced, self.options
         return {name: outdated_files(self.output / files.CELLS / name, *how) for name in self.cells}
 
     @functools.cached_property
@@ -117,14 +113,14 @@ class Grid:
 
     @functools.cached_property
     def missing(self) -> dict[str, list[str]]:
-        """The steps that each unfinished cell lacks, when this is first asked."""
-        steps = [(step, files.stage_of(record), record) for step, record in self.records.items()]
+        """The tasks that each unfinished cell lacks, when this is first asked."""
         missing = {}
-        for name in self.cells:
+        for name, cell in self.cells.items():
             present = files.names_in(self.output / files.CELLS / name) - self.outdated[name]
-            own = self.stages(name)
             missing[name] = [
-                step for step, stage, record in steps if stage in own and record not in present
+                key
+                for key, task in self.tasks.items()
+                if task.record not in present and task.stage.applies_to(cell)
             ]
         return {name: lacking for name, lacking in missing.items() if lacking}
 

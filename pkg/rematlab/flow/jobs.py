@@ -18,6 +18,7 @@ from rematlab.flow.needs import CLUSTER_RESOURCES, WHOLE_HOST, Cluster, Host
 from rematlab.results import files
 from rematlab.spec.config import Source
 from rematlab.spec.training import load_training
+from rematlab.stages.table import STAGES, TIME
 
 Callback = Callable[..., Any]
 _BUNDLES = "bundles.json"
@@ -78,7 +79,7 @@ class Jobs:
 
     def after(self, stage: str) -> Callback:
         """A job's input: the last earlier stage that its bundle still needs."""
-        earlier = files.STAGES[: files.STAGES.index(stage)]
+        earlier = STAGES[stage].waits_for
 
         def inputs(wildcards: Any) -> list[str]:
             steps = self._steps.get(wildcards.bundle, ())
@@ -93,30 +94,41 @@ class Jobs:
     def _names(self, stage: str, bundle: str) -> list[str]:
         """The bundle's cells that have this stage."""
         names = self._bundles.get(bundle) or self._stored.get(bundle, [bundle])
-        return [name for name in names if stage in self._grid.stages(name)]
+        return [name for name in names if STAGES[stage].applies_to(self._grid.cell(name))]
 
-    def arguments(self, stage: str) -> Callback:
-        """For the supervisor."""
+    def cells(self, stage: str) -> Callback:
+        """The folders of a job's cells."""
+        return lambda wildcards: [
+            self._grid.path(files.CELLS, name) for name in self._names(stage, wildcards.bundle)
+        ]
+
+    def reads(self, stage: str) -> list[str]:
+        """The records that a stage reads in each cell's folder."""
+        records = self._grid.records
+        return [records[name] for name in STAGES[stage].waits_for if name in records]
+
+    def writes(self, stage: str) -> Callback:
+        """The record that a job makes in each cell's folder."""
+        return lambda wildcards: self._grid.records[
+            f"{stage}-{wildcards.round}" if STAGES[stage] is TIME else stage
+        ]
+
+    def options(self, wildcards: Any) -> list[str]:
+        """The flags that every stage's script takes."""
         grid = self._grid
-
-        def arguments(wildcards: Any) -> list[str]:
-            step = f"time-{wildcards.round}" if stage == "time" else stage
-            flags = [f"--cache={grid.cache}", f"--timeout={grid.options.timeout_s}"]
-            flags += [f"--check={grid.records['check']}"] if "check" in grid.records else []
-            flags += ["--cluster"] if grid.tries else []
-            folders = [
-                grid.path(files.CELLS, name) for name in self._names(stage, wildcards.bundle)
-            ]
-            return [*flags, "--", grid.records[step], *folders]
-
-        return arguments
+        flags = [f"--cache={grid.cache}", f"--timeout={grid.options.timeout_s}"]
+        if not grid.options.measure:
+            flags.append("--compile-only")
+        if grid.tries:
+            flags.append("--cluster")
+        return flags
 
     def _cluster_request(
         self, stage: str, bundle: str, attempt: int, ready: bool
     ) -> dict[str, Any]:
         grid = self._grid
         # Until its input is there, a job's request is only provisional.
-        names = files.earlier_records(stage, grid.records.get("check")) if ready else []
+        names = self.reads(stage) if ready else []
         cells = [
             (grid.cell(name), [grid.output / files.CELLS / name / record for record in names])
             for name in self._names(stage, bundle)
@@ -153,7 +165,7 @@ class Jobs:
         """A rule's threads, where Snakemake has so many cores."""
         if self._grid.tries:
             return self._asks(stage, "cores")
-        return (cores or 1) if stage == "time" else 1
+        return (cores or 1) if STAGES[stage] is TIME else 1
 
     def group(self, wildcards: Any) -> str | None:
         """The group of a lone cell's compile job, if it can share a submission with others."""

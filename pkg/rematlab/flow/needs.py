@@ -4,13 +4,14 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rematlab.measure import host
 from rematlab.results import files, schema
 from rematlab.results.store import Row, read_rows
+from rematlab.runtime import host
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Options
 from rematlab.spec.errors import InputError
 from rematlab.spec.model import ModelSpec
+from rematlab.stages.table import STAGES
 
 # The units of the resource `host_share` that one host has.
 WHOLE_HOST = 1000
@@ -52,7 +53,7 @@ class Host:
         """Timed work takes it all. Other work takes its part of the memory and of the GPUs."""
         if cell.target:
             part = 4 * PROCESS_BYTES / self._memory_bytes
-        elif stage in ("time", "plan"):
+        elif STAGES[stage].needs_host_alone(cell):
             part = 1
         elif self._accelerator:
             part = cell.devices / self._gpus if self._gpus else 1
@@ -102,7 +103,7 @@ class Cluster:
         # The last try outlasts `timeout_s`, so that a slow cell ends as a row and not as a failure.
         longest = math.ceil(self._options.timeout_s / 60) + START_MINUTES
         growth, spans = 2 ** (attempt - 1), nodes > 1
-        alone = here and self._options.exclusive and stage in ("time", "plan")
+        alone = here and self._options.exclusive and STAGES[stage].is_timed
         return {
             "host_share": WHOLE_HOST // GROUPED_AT_ONCE,
             "mem_mb": math.ceil(size_bytes * growth / 2**20),

@@ -9,16 +9,13 @@ from rematlab.results import files
 from rematlab.results.forms import is_remnant
 from rematlab.results.ownership import Output, check_folder, in_the_way
 
-# Beside its record and log.
-_ALSO_WRITTEN = {"plan": [files.PLAN], "compile": [files.RESIDUALS, files.TIMELINE, files.JAXPR]}
-
 
 def _check_cell(grid: Grid, name: str) -> None:
     """Refuse if a cell's jobs would replace a file of the user's, or this module move one."""
     folder = grid.output / files.CELLS / name
     check_folder(folder)
-    steps = grid.missing.get(name, ())
-    names = {file for step in steps for file in _ALSO_WRITTEN.get(step, ())} | grid.outdated[name]
+    stages = (grid.tasks[key].stage for key in grid.missing.get(name, ()))
+    names = {file for stage in stages for file in stage.also_writes} | grid.outdated[name]
     Output(folder).check(sorted(n for n in names if n != files.INTERRUPTED and n[-4:] != ".log"))
     path = folder / files.CELL_FILE
     if os.path.lexists(path):

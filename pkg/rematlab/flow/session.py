@@ -17,15 +17,16 @@ from rematlab.flow import hooks
 from rematlab.flow.grid import Grid
 from rematlab.flow.jobs import Jobs
 from rematlab.flow.repair import prepare
-from rematlab.measure import host
 from rematlab.results import files
 from rematlab.results.collect import check_tables
 from rematlab.results.ownership import Output, check_folder
 from rematlab.results.runs import read_manifest
+from rematlab.runtime import host
 from rematlab.spec.config import Config, Options, Source, load_config, load_options
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.paths import path_from
 from rematlab.spec.yaml_text import parse_yaml
+from rematlab.stages.table import STAGES
 
 _SPLIT_NUMBER = re.compile(r"=\s*[\[{].*\d,\d")
 # Held until the process ends, however it ends.
@@ -77,10 +78,10 @@ def _for_job(sources: list[Source]) -> Grid:
 
 def _forced(workflow: Any, command: dict[str, Any]) -> tuple[str, ...]:
     """The first stage that --forceall or --forcerun names, and those after it."""
-    for index, stage in enumerate(files.STAGES):
+    for index, stage in enumerate(STAGES):
         rule = workflow.modifier.modify_rulename(stage)
         if command.get("forceall") or rule in (command.get("forcerun") or ()):
-            return files.STAGES[index:]
+            return tuple(STAGES)[index:]
     return ()
 
 

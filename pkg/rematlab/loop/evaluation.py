@@ -9,8 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from rematlab.analysis.program import Program
 from rematlab.loop.optimizer import averaged_params, on_device
-from rematlab.measure.program import Program
 from rematlab.remat.chunks import map_chunks, with_chunks
 from rematlab.spec.errors import InputError
 from rematlab.train.loopable import loopable

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from rematlab.analysis.program import Program
 from rematlab.loop.data import Batch, Data
 from rematlab.loop.vocabulary import check_vocabulary
-from rematlab.measure.program import Program
 from rematlab.spec.errors import InputError
 from rematlab.spec.model import UserModel
 from rematlab.workload import Tree

@@ -16,6 +16,8 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from rematlab.analysis.compiler import Compiled, compile_traced
+from rematlab.analysis.flops import live
 from rematlab.loop import checkpoints, setup, upgrade
 from rematlab.loop.data import Data
 from rematlab.loop.evaluation import Evaluation, Metric
@@ -23,8 +25,6 @@ from rematlab.loop.feed import Feed
 from rematlab.loop.metrics import Log
 from rematlab.loop.optimizer import norms
 from rematlab.loop.stopping import Stop, on_signals
-from rematlab.measure.flops import live
-from rematlab.measure.program import peak_bytes
 from rematlab.models.build import workload_of
 from rematlab.results import files
 from rematlab.results.ownership import Output, check_folder
@@ -75,11 +75,9 @@ def _check_output(config: TrainConfig, folder: Path) -> None:
     checkpoints.check_free(folder, range(first, config.training.steps + 1))
 
 
-def _check_limit(cell: Cell, executable: jax.stages.Compiled) -> None:
-    if not cell.memory_limit:
-        return
-    needed = peak_bytes(executable.memory_analysis())
-    if needed > cell.memory_limit:
+def _check_limit(cell: Cell, compiled: Compiled) -> None:
+    needed = compiled.peak_bytes
+    if cell.memory_limit and needed > cell.memory_limit:
         raise NothingFits(
             f"the policy {cell.plan.name} needs {format_bytes(needed)} per device, and "
             f"memory_limit is {format_bytes(cell.memory_limit)}. Use `policy: auto`, a smaller "
@@ -118,8 +116,9 @@ class Run:
         )
         self.sets = list(self.data.eval_sets) if self.data else []
         self.ranked = self._ranked()
-        self.executable = program.traced.lower().compile()
-        _check_limit(program.cell, self.executable)
+        compiled = compile_traced(program.traced)
+        _check_limit(program.cell, compiled)
+        self.executable = compiled.runnable()
         if self.step:
             say(f"Resuming from step {self.step}.")
             self.state = upgrade.restore(

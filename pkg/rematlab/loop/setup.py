@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
+from rematlab.analysis.program import Program
 from rematlab.loop import checkpoints, upgrade
 from rematlab.loop.data import Data
 from rematlab.loop.evaluation import Metric
 from rematlab.loop.optimizer import optimizer_for
 from rematlab.loop.tokenizer import Tokenizer
 from rematlab.loop.unused import unused_keys
-from rematlab.measure.program import Program
 from rematlab.models.build import workload_of
 from rematlab.models.hf_weights import load_weights
 from rematlab.models.user import arguments_of, attribute_of

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from rematlab.measure.launch import SAVING_FIRST
+from rematlab.runtime.launch import SAVING_FIRST
 
 
 class Stop(threading.Event):

@@ -1,1 +1,1 @@
-"""Everything that is counted, read from the compiler, or measured about a cell."""
+"""What takes a real device to know: gradients, memory and time."""

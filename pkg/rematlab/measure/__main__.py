@@ -4,7 +4,6 @@ import argparse
 import sys
 from pathlib import Path
 
-from rematlab.measure.supervisor import Job, supervise
 from rematlab.results import files
 from rematlab.results.cell_row import CellFiles
 from rematlab.results.collect import check_tables, collect
@@ -13,7 +12,8 @@ from rematlab.results.store import read_rows
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Options
 from rematlab.spec.errors import InputError
-from rematlab.spec.plan import AUTO
+from rematlab.stages.supervisor import Job, supervise
+from rematlab.stages.table import measured_records, tasks_of
 
 
 def measure_cell(cell: Cell, options: Options) -> None:
@@ -26,12 +26,12 @@ def measure_cell(cell: Cell, options: Options) -> None:
     check_folder(folder)
     check_folder(output / files.STATE)
     files.write_text(folder / files.CELL_FILE, cell.to_json())
-    check = "check.parquet" if options.measure and not cell.target else None
-    rounds = [f"time-{n + 1}.parquet" for n in range(options.rounds)] if check else []
-    job = Job(output / files.STATE / "cache", options.timeout_s, check)
-    for name in filter(None, [files.PLANNED * (cell.plan == AUTO), files.COMPILED, check, *rounds]):
-        print(supervise(folder / name, job))
-    collect([CellFiles(folder, check, rounds)], output)
+    tasks = tasks_of(options.measure, options.rounds, {})
+    job = Job(output / files.STATE / "cache", options.timeout_s, compile_only=not options.measure)
+    for task in tasks.values():
+        if task.stage.applies_to(cell):
+            print(supervise(task, folder, job))
+    collect([CellFiles(folder, *measured_records(tasks))], output)
 
 
 def main() -> None:

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from rematlab.analysis.compiler import compile_traced
+from rematlab.analysis.flops import live
+from rematlab.analysis.program import Program
 from rematlab.jaxprs import dtypes_in, equations
-from rematlab.measure.flops import live
 from rematlab.measure.own_model import MAX_TRIES, Errors, OwnModelCheck
-from rematlab.measure.program import Program, peak_bytes
 from rematlab.models.build import workload_of
 from rematlab.remat.reversible import Reversing
 from rematlab.remat.schedule import Backward, Side
@@ -112,11 +113,10 @@ def _fitting(
         # A tight memory_limit shrinks the check, but never cancels one that the device can run.
         limit = capacity_bytes if shape is shapes[-1] else min(budget_bytes, capacity_bytes)
         check = OwnModelCheck(shape) if cell.model.family == "user" else BuiltInCheck(shape)
-        reference = check.reference.lower().compile()
-        if peak_bytes(reference.memory_analysis()) <= limit:
-            step = check.program.traced.lower().compile()
-            if peak_bytes(step.memory_analysis()) <= limit:
-                return check, step, reference
+        if (reference := compile_traced(check.reference)).fits(limit) and (
+            step := compile_traced(check.program.traced)
+        ).fits(limit):
+            return check, step.executable, reference.executable
     return None
 
 

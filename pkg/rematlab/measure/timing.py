@@ -1,18 +1,18 @@
 """Times a step in this process."""
 
+import functools
 import math
 import os
 import time
-from typing import Any
 
 import jax
 import psutil
 
-from rematlab.measure import host
-from rematlab.measure.environment import environment_row
+from rematlab.analysis.environment import environment_row
+from rematlab.measure.turns import SharedState, in_turns
 from rematlab.results.store import Row
+from rematlab.runtime import host, process
 from rematlab.spec.cell import Cell
-from rematlab.train import ranks
 from rematlab.workload import Tree
 
 WARM_UP_S = 0.2
@@ -29,32 +29,21 @@ def _busy_seconds() -> float:
     return sum(getattr(core, f, 0) for core in ours for f in fields) - time.process_time()
 
 
-def time_steps(cell: Cell, step: Any, state: Tree, batch: Tree) -> list[Row]:
+def time_steps(cell: Cell, step: jax.stages.Compiled, state: Tree, batch: Tree) -> list[Row]:
     """One row for each timed step. Warm-up steps are run and dropped."""
-    loss = None
-
-    def run(steps: int, seconds: float) -> list[float]:
-        nonlocal state, loss
-        times: list[float] = []
-        while len(times) < steps or (sum(times) < seconds and len(times) < MAX_STEPS):
-            start = time.perf_counter()
-            state, metrics = jax.block_until_ready(step(state, batch))
-            # Agreeing on the slowest rank's time also lines the ranks up for the next step.
-            times.append(ranks.largest(time.perf_counter() - start))
-            loss = metrics["loss"]
-        return times
-
-    run(1, WARM_UP_S)
+    inputs = SharedState(state, batch)
+    runs = [functools.partial(inputs.run, step)]
+    in_turns(runs, 1, WARM_UP_S, MAX_STEPS)
     timed_at, busy = time.time(), _busy_seconds()
-    times = run(MIN_STEPS, MIN_TIMED_S)
+    times = in_turns(runs, MIN_STEPS, MIN_TIMED_S, MAX_STEPS)[:, 0].tolist()
     # Ranks on one workstation would count each other.
     shared = "REMATLAB_RANK" in os.environ
     other_load = (_busy_seconds() - busy) / len(host.cores()) / sum(times)
-    pooled = jax.default_backend() != "cpu" or "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "")
+    pooled = jax.default_backend() != "cpu" or process.allocator() == "pooled"
     warnings = (
         [] if pooled else ["timed with the default allocator, which slows plans that keep more"]
     )
-    if loss is None or not math.isfinite(loss):
+    if not math.isfinite(inputs.metrics["loss"]):
         warnings.append("the loss was not finite after the timed steps")
     here = environment_row(cell)
     common = {

@@ -1,6 +1,6 @@
 """What to say when no plan fits."""
 
-from rematlab.measure.compiling import state_row
+from rematlab.analysis.cell import state_row
 from rematlab.planner.search import Trial
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.units import format_bytes

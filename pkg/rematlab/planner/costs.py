@@ -15,12 +15,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from rematlab.measure.collectives import Transfer
-from rematlab.measure.compiling import state_row
-from rematlab.measure.environment import capacity_bytes
-from rematlab.measure.program import Program
-from rematlab.measure.residuals import Parts
-from rematlab.measure.roofline import Busy, network_seconds, rates_of
+from rematlab.analysis.cell import state_row
+from rematlab.analysis.collectives import Transfer
+from rematlab.analysis.compiler import compile_traced
+from rematlab.analysis.environment import capacity_bytes
+from rematlab.analysis.program import Program
+from rematlab.analysis.residuals import Parts
+from rematlab.analysis.roofline import Busy, network_seconds, rates_of
 from rematlab.planner import timing
 from rematlab.planner.layers import RECOMPUTE_ALL, Layers
 from rematlab.planner.solver import Point
@@ -121,8 +122,8 @@ class CostModel:
             compiling = {}
             for count, choice, chunks in trials:
                 plan = Plan(save=choice.save, mlp_chunks=chunks)
-                lowered = timing.lowered_blocks(self.layers(count).parts, plan)
-                compiling[count, choice, chunks] = pool.submit(lowered.compile)
+                traced = timing.traced_blocks(self.layers(count).parts, plan)
+                compiling[count, choice, chunks] = pool.submit(compile_traced, traced)
             yield
         runs = {
             trial: run
@@ -135,7 +136,7 @@ class CostModel:
         estimate_s = self._estimate_s
         if not runs or (counts[-1], KEEP_ALL, 1) not in runs:
             return
-        seconds = dict(zip(runs, timing.in_turns(list(runs.values()), 3), strict=True))
+        seconds = dict(zip(runs, timing.typical_seconds(list(runs.values()), 3), strict=True))
         self._factors = {
             key[0]: s / estimate_s(*key) for key, s in seconds.items() if key[1] == KEEP_ALL
         }

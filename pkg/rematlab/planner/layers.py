@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from rematlab.measure.flops import live
-from rematlab.measure.residuals import Parts, kept_rows
-from rematlab.measure.roofline import Busy, Rates, busy
+from rematlab.analysis.flops import live
+from rematlab.analysis.residuals import Parts, kept_rows
+from rematlab.analysis.roofline import Busy, Rates, busy
 from rematlab.planner.solver import Point, pareto
 from rematlab.remat.policy import KEEP_ALL, checkpointed
 from rematlab.remat.trees import floats, tree_bytes

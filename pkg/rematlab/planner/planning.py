@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rematlab.measure.collectives import transfers
-from rematlab.measure.compiler import compile_traced
-from rematlab.measure.environment import capacity_bytes
-from rematlab.measure.flops import Uncountable, live, matmul_flops
-from rematlab.measure.hlo import Module
-from rematlab.measure.program import Program, peak_bytes
-from rematlab.measure.roofline import estimate
+from rematlab.analysis.collectives import transfers
+from rematlab.analysis.compiler import compile_traced, peak_bytes
+from rematlab.analysis.environment import capacity_bytes
+from rematlab.analysis.flops import Uncountable, live, matmul_flops
+from rematlab.analysis.hlo import Module
+from rematlab.analysis.program import Program
+from rematlab.analysis.roofline import estimate
 from rematlab.planner.advice import nothing_fits
 from rematlab.planner.search import LEAST_TRIES, Say, Search, Trial
 from rematlab.planner.solver import Point, pareto
@@ -97,7 +97,7 @@ def _timed(search: Search, trials: list[Trial], budget: int, say: Say) -> list[P
     seconds: Sequence[float | None]
     if raced:
         say(f"Timing {len(trials)} of them")
-        seconds = race([(trial.program, trial.compiled.executable) for trial in trials])
+        seconds = race(trials[0].program, [trial.compiled.executable for trial in trials])
     else:
         seconds = list(map(_estimated_s, trials))
     size, compiles = search.program.cell.batch_size, len(search.trials)
@@ -198,8 +198,7 @@ def largest_batch(cell: Cell, say: Say) -> Planned:
             compiled, compiles = compile_traced(program.traced), compiles + 1
             say(f"Batch {size * shards} needs {format_bytes(compiled.peak_bytes)}")
             peaks[size] = compiled.peak_bytes
-            fits = compiled.stats and compiled.peak_bytes <= budget
-            low, high = (size, high) if fits else (low, size)
+            low, high = (size, high) if compiled.fits(budget) else (low, size)
         sized = cell.replace(batch_size=low * shards)
         search = _search(sized, workload, say, measure=False, accumulate=False)
         search.adopt(plan)

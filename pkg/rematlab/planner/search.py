@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rematlab.measure.compiler import Compiled, compile_traced
-from rematlab.measure.environment import capacity_bytes
-from rematlab.measure.program import Program
+from rematlab.analysis.compiler import Compiled, compile_traced
+from rematlab.analysis.environment import capacity_bytes
+from rematlab.analysis.program import Program
 from rematlab.planner.costs import FEATURE_PENALTY, FRAME_FIELDS, CostModel
 from rematlab.planner.solver import Point
 from rematlab.planner.space import Family, families, point_of
@@ -51,7 +51,7 @@ class Trial(Proposal):
     compiled: Compiled
 
     def fits(self, budget_bytes: float) -> bool:
-        return bool(self.compiled.stats) and self.compiled.peak_bytes <= budget_bytes
+        return self.compiled.fits(budget_bytes)
 
     @property
     def workspace_bytes(self) -> float:

@@ -1,43 +1,36 @@
 """What the planner measures on the spot: the device's rates, blocks, and whole steps."""
 
 import functools
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rematlab.measure.program import Program, peak_bytes
-from rematlab.measure.residuals import Parts
-from rematlab.measure.roofline import Rates, rates_of
+from rematlab.analysis.compiler import Compiled
+from rematlab.analysis.program import Program
+from rematlab.analysis.residuals import Parts
+from rematlab.analysis.roofline import Rates, rates_of
+from rematlab.measure.turns import Run, SharedState, in_turns
 from rematlab.remat.schedule import Side
 from rematlab.remat.stack import run_stack
 from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import CHIPS, resolve_target
-from rematlab.train import ranks
 from rematlab.workload import Stack, Tree
 
 TIMED_LAYERS = 2
-MIN_TURNS, MAX_TURNS = 5, 200
+MIN_TURNS = 5
 PCIE_BANDWIDTH = 25e9
 
 
-def in_turns(runs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """Each function's typical time. Taking turns, and ratios within a turn, cancel drift."""
-    turns: list[list[float]] = []
-    while len(turns) <= MIN_TURNS or (sum(map(sum, turns)) < seconds and len(turns) < MAX_TURNS):
-        turns.append([])
-        for run in runs:
-            start = time.perf_counter()
-            jax.block_until_ready(run())
-            turns[-1].append(ranks.largest(time.perf_counter() - start))
-    times = np.array(turns[1:])
+def typical_seconds(runs: Sequence[Run], seconds: float) -> list[float]:
+    """Each function's time, from about so many seconds of turns. Shares of a turn cancel drift."""
+    in_turns(runs, 1)
+    times = in_turns(runs, MIN_TURNS, seconds)
     shares = np.median(times / times.sum(1, keepdims=True), 0)
-    return (shares * statistics.median(times.sum(1))).tolist()
+    return (shares * np.median(times.sum(1))).tolist()
 
 
 @functools.cache
@@ -50,7 +43,9 @@ def local_rates() -> Rates:
     side, stream = 1024 if device.platform == "cpu" else 4096, jnp.ones(2**22)
     matrices = [jnp.ones((side, side), dtype) for dtype in (jnp.bfloat16, jnp.float32)]
     runs = [functools.partial(jax.jit(jnp.matmul), x, x) for x in matrices]
-    *matmul_s, stream_s = in_turns([*runs, functools.partial(jax.jit(jnp.negative), stream)], 0.3)
+    *matmul_s, stream_s = typical_seconds(
+        [*runs, functools.partial(jax.jit(jnp.negative), stream)], 0.3
+    )
     flops = {width: 2 * side**3 / seconds for width, seconds in zip((2, 4), matmul_s, strict=True)}
     return Rates(flops, 2 * stream.nbytes / stream_s, PCIE_BANDWIDTH)
 
@@ -65,7 +60,7 @@ def _filled(shapes: Tree) -> Tree:
     return jax.tree.map(fill, shapes)
 
 
-def lowered_blocks(parts: Parts, plan: Plan) -> Any:
+def traced_blocks(parts: Parts, plan: Plan) -> jax.stages.Traced:
     """Both passes of a few layers of each stack, on one device."""
 
     def gradients(stack: Stack, params: Tree, x: Tree, shared: Tree, ctx: Any) -> Tree:
@@ -87,24 +82,18 @@ def lowered_blocks(parts: Parts, plan: Plan) -> Any:
         ]
 
     shapes = [(jax.tree.map(stacked, layer), *rest) for _, (layer, *rest) in parts.stacks]
-    return jax.jit(every).lower(shapes)
+    return jax.jit(every).trace(shapes)
 
 
-def block_run(compiled: Any, capacity_bytes: int) -> Callable[[], object] | None:
-    """Those, compiled, with inputs; None if even they are too large."""
-    # The others' inputs are on the device at the same time.
-    if 2 * peak_bytes(compiled.memory_analysis()) > capacity_bytes:
+def block_run(blocks: Compiled, capacity_bytes: int) -> Run | None:
+    """A run of what `traced_blocks` gave, compiled, on made-up inputs; None if it is too large."""
+    # The other blocks' inputs are on the device at the same time.
+    if not blocks.fits(capacity_bytes / 2):
         return None
-    return functools.partial(compiled, *_filled(compiled.args_info[0]))
+    return functools.partial(blocks.executable, *_filled(blocks.executable.args_info[0]))
 
 
-def race(steps: Sequence[tuple[Program, Any]], seconds: float = 6) -> list[float]:
-    """The step times of compiled programs for one cell. They share one state, to fit."""
-    state, batch = steps[0][0].inputs()
-
-    def run(executable: Any) -> Tree:
-        nonlocal state
-        state, _ = executable(jax.device_put(state, executable.input_shardings[0][0]), batch)
-        return state
-
-    return in_turns([functools.partial(run, executable) for _, executable in steps], seconds)
+def race(program: Program, steps: Sequence[jax.stages.Compiled], seconds: float = 6) -> list[float]:
+    """The times of steps that were compiled for a program's cell, under various plans."""
+    shared = SharedState(*program.inputs())
+    return typical_seconds([functools.partial(shared.move_and_run, one) for one in steps], seconds)

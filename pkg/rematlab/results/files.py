@@ -51,18 +51,6 @@ FOUND_PLANS = "auto.json"
 # Holds the time limit that a cell ran into, or another word for a fault that may pass.
 INTERRUPTED = "interrupted"
 
-STAGES = ("plan", "compile", "check", "time")
-
-
-def stage_of(record: str) -> str:
-    """The stage that makes a record of this name."""
-    return record.removesuffix(".parquet").partition("-")[0]
-
-
-def earlier_records(stage: str, check: str | None) -> list[str]:
-    """The records that a stage builds on. Only an `auto` cell has the first."""
-    return list(filter(None, (PLANNED, COMPILED, check)[: STAGES.index(stage)]))
-
 
 def names_in(folder: Path) -> set[str]:
     """Listing a folder gets past a network file system's memory that a file was missing."""

@@ -1,0 +1,195 @@
+"""All that can be known of a cell without running it."""
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from rematlab.analysis.collectives import transfers
+from rematlab.analysis.compiler import Compiled, compile_traced, peak_bytes
+from rematlab.analysis.environment import environment_row, environment_warnings
+from rematlab.analysis.flops import Uncountable, live, matmul_flops
+from rematlab.analysis.hlo import Module
+from rematlab.analysis.program import Program
+from rematlab.analysis.residuals import Parts
+from rematlab.analysis.roofline import estimate
+from rematlab.analysis.timeline import timeline
+from rematlab.jaxprs import equations
+from rematlab.models.attention import STAND_IN_SCOPE
+from rematlab.models.user import ignored_settings
+from rematlab.remat.rewrite import DOT_NAME
+from rematlab.remat.trees import floats, sum_dtype
+from rematlab.results.store import Row
+from rematlab.spec.catalog import POLICIES
+from rematlab.spec.errors import quote
+from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Plan
+from rematlab.spec.units import format_bytes
+from rematlab.train.update import microbatch_count
+
+# A policy counts as undone if the compiler delivers less than this share of the counted saving.
+UNDONE_BELOW = 0.25
+TIMELINE_ABOVE = 1.15
+
+
+class Analysis(NamedTuple):
+    """A cell's part of the summary, its saved tensors, its memory over a step, and its jaxpr."""
+
+    row: Row
+    residuals: list[Row]
+    timeline: list[Row]
+    jaxpr: Any
+
+
+def without_recomputation(program: Program) -> Program:
+    """The same cell under the policy `none`."""
+    return program.under(Plan.named("none").replace(unroll=program.cell.plan.unroll))
+
+
+def _on_device(residuals: list[Row]) -> int:
+    return sum(row["bytes"] for row in residuals if row["memory"] == "device")
+
+
+def _shard_bytes(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def state_row(program: Program, plan: Plan | None = None) -> Row:
+    """The number of parameters, and the bytes on one device that follow from it."""
+    plan, state = plan or program.cell.plan, program.step.state_shapes
+    depths = [stack.layers for stack in program.workload.stacks]
+
+    def size(tree: Any, one_layer: bool) -> int:
+        if not one_layer:
+            return _shard_bytes(tree)
+        layers = (_shard_bytes(stack) // n for stack, n in zip(tree["stacks"], depths, strict=True))
+        return _shard_bytes(tree["outer"]) + max(layers)
+
+    gradient = floats(state.params)
+    if microbatch_count(plan, program.cell.batch_size // program.cell.batch_shards) > 1:
+        gradient = jax.tree.map(lambda x: x.update(dtype=sum_dtype(x.dtype)), gradient)
+    return {
+        "layers": sum(depths),
+        "params": sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(state.params)),
+        "param_bytes": size(state.params, plan.streamed),
+        "optimizer_bytes": size(state.opt_state, plan.streamed),
+        "gradient_bytes": size(gradient, plan.updates_in_backward),
+    }
+
+
+def _unmatched(program: Program, parts: Parts) -> list[str]:
+    plan = program.cell.plan
+    asked = {name for rule in (plan, *plan.layers) for name in (*rule.save, *rule.offload)}
+    asked -= {BLOCK_INPUT, *TENSOR_CLASSES}
+    known = parts.names(numbered=any(map(DOT_NAME.fullmatch, asked))) if asked else []
+    depth = max(stack.layers for stack in program.workload.stacks)
+    return [
+        f"the name {quote(name)} matched nothing; this model has {', '.join([BLOCK_INPUT, *known])}"
+        for name in sorted(asked - set(known))
+    ] + [
+        f"layers[{index}] matched none of the {depth} layers"
+        for index, rule in enumerate(plan.layers)
+        if not rule.indices(depth)
+    ]
+
+
+def _keeping_nothing(program: Program, parts: Parts) -> list[str]:
+    plan = program.cell.plan
+    # MaxText's presets name a tensor that our own blocks never need, as docs/plans.md says.
+    is_preset = plan.name in POLICIES and plan == Plan.named(plan.name)
+    if is_preset and program.given.checks.built_in:
+        return []
+    choices = {choice for stack in program.workload.stacks for choice in plan.choices(stack.layers)}
+    return [
+        f"the name {quote(name)} keeps nothing: the backward pass does not read that tensor"
+        for name in sorted({name for choice in choices for name in parts.idle_names(choice, plan)})
+    ]
+
+
+def _undone(plain: Program, parts: Parts, residuals: list[Row], temp: int) -> list[str]:
+    """Compiles the plain step too, but only if this one is too large to have saved much."""
+    plain_saved = _on_device(parts.saved(plain.cell.plan))
+    saving = plain_saved - sum(row["bytes"] for row in residuals) - parts.one_layer_bytes()
+    if saving < 0.2 * temp or temp < plain_saved - UNDONE_BELOW * saving:
+        return []
+    stats = compile_traced(plain.traced).stats
+    if stats is None or stats.temp_size_in_bytes - temp >= UNDONE_BELOW * saving:
+        return []
+    return [
+        f"the compiler undid this policy: it takes {format_bytes(temp)} of temporaries, and "
+        f"{format_bytes(stats.temp_size_in_bytes)} without recomputation"
+    ]
+
+
+def _read_program(program: Program, compiled: Compiled) -> tuple[Row, list[Row]]:
+    """The columns and the timeline that come from the compiled program."""
+    stats, module = compiled.stats, Module(compiled.executable.as_text())
+    sent = transfers(module, program.cell.devices)
+    row = {
+        "temp_bytes": stats.temp_size_in_bytes,
+        "host_bytes": peak_bytes(stats, "host_"),
+        "collective_bytes": None if sent is None else round(sum(one.bytes for one in sent)),
+        "xla_rematerialized": module.rematerialized,
+    }
+    if program.cell.target and sent is not None:
+        with contextlib.suppress(Uncountable):
+            row["estimated_step_s"] = estimate(program, sent).step_s
+    curve = timeline(module, compiled.peak_bytes - stats.temp_size_in_bytes)
+    # It is read from text, and may miss that two tensors share memory. Then it is better left out.
+    return row, curve if all(
+        p["live_bytes"] < TIMELINE_ABOVE * compiled.peak_bytes for p in curve
+    ) else []
+
+
+def _ignored(program: Program) -> Row:
+    names = ignored_settings(program.cell) + ["optimizer"] * bool(program.given.optimizer)
+    return {"ignored": ", ".join(names) or None}
+
+
+def analyse(program: Program, compiled: Compiled | None = None) -> Analysis:
+    """Compile a cell, unless that is done, and count its work. Allocates none of its arrays."""
+    cell, jaxpr = program.cell, live(program.traced.jaxpr)
+    compiled = compiled or compile_traced(program.traced)
+    row = environment_row(cell) | state_row(program) | _ignored(program)
+    row |= {
+        "status": "compiled",
+        "peak_bytes": compiled.peak_bytes,
+        "compile_s": compiled.compile_s,
+    }
+    row["comparable"] = not (cell.plan.uses_host and row["platform"] == "cpu")
+    more, curve = _read_program(program, compiled) if compiled.stats else ({}, [])
+    row |= more
+
+    plain, residuals = without_recomputation(program), []
+    with program.tracing():
+        parts = Parts(program)
+        warnings = environment_warnings(cell) + program.warnings + _unmatched(program, parts)
+        warnings += _keeping_nothing(program, parts)
+        # Under tensor parallelism only the compiler knows each device's part of a tensor.
+        if cell.tensor_parallel == 1:
+            residuals = parts.saved(cell.plan)
+            row["saved_bytes"] = _on_device(residuals)
+            if plain is not program and compiled.stats:
+                warnings += _undone(plain, parts, residuals, row["temp_bytes"])
+    try:
+        row["model_flops"] = matmul_flops(live(plain.traced.jaxpr)) or None
+        row["executed_flops"] = matmul_flops(jaxpr) or None
+    except Uncountable as error:
+        warnings.append(str(error))
+    if any(STAND_IN_SCOPE in str(one.source_info.name_stack) for one in equations(jaxpr)):
+        row["substituted"] = "blockwise attention in plain JAX, in place of cuDNN's"
+    if row.get("xla_rematerialized"):
+        warnings.append(
+            "XLA recomputes more than the plan says, which FLOPs and estimates leave out"
+        )
+    row["warnings"] = " | ".join(warnings) or None
+    if row["peak_bytes"] > row["budget_bytes"] or not compiled.stats:
+        limit = (
+            row["budget_bytes"]
+            if compiled.stats
+            else min(row["budget_bytes"], row["capacity_bytes"])
+        )
+        needed, budget = format_bytes(row["peak_bytes"]), format_bytes(limit)
+        row |= {"status": "oom", "reason": f"needs {needed} per device; the limit is {budget}"}
+    return Analysis(row, residuals, curve, jaxpr)

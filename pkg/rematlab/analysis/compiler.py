@@ -1,0 +1,67 @@
+"""Compiles a traced program, and reads its memory even where that does not fit."""
+
+import re
+import time
+from typing import Any, NamedTuple
+
+import jax
+
+from rematlab.spec.errors import NothingFits
+from rematlab.spec.units import format_bytes
+
+_SIZE = r"([\d.]+)([KMGT]?)"
+_NEEDED = re.compile(rf"(?:Used|HLO temporaries \(|Total hbm usage >=) ?{_SIZE}")
+
+
+class Compiled(NamedTuple):
+    """A TPU's compiler refuses a program that is too large; then only `peak_bytes` is known."""
+
+    peak_bytes: int
+    compile_s: float
+    executable: Any = None
+    stats: Any = None
+
+    def fits(self, budget_bytes: float) -> bool:
+        """Whether the compiler accepted it, and it needs no more than this."""
+        return self.executable is not None and self.peak_bytes <= budget_bytes
+
+    def runnable(self) -> jax.stages.Compiled:
+        """The executable. Raises NothingFits if the compiler refused it."""
+        if self.executable is None:
+            needed = format_bytes(self.peak_bytes)
+            raise NothingFits(
+                f"the step needs {needed}, more than the device has", None, self.peak_bytes
+            )
+        return self.executable
+
+
+def peak_bytes(stats: Any, memory: str = "") -> int:
+    """Bytes on one device while the step runs; with `memory="host_"`, on its host."""
+    # The compiler's own peak field leaves out temporaries on CPU.
+    argument, output, alias, temp = (
+        getattr(stats, f"{memory}{part}_size_in_bytes")
+        for part in ("argument", "output", "alias", "temp")
+    )
+    return argument + output - alias + temp
+
+
+def needed_bytes(message: str) -> int | None:
+    """The device memory that an out-of-memory error of the TPU compiler asks for."""
+    match = _NEEDED.search(message)
+    if not match or "hbm" not in message.splitlines()[0].lower():
+        return None
+    return round(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def compile_traced(traced: jax.stages.Traced) -> Compiled:
+    """Lower and compile, timing the compiler alone."""
+    lowered = traced.lower()
+    start = time.perf_counter()
+    try:
+        executable = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if (needed := needed_bytes(str(error))) is None:
+            raise
+        return Compiled(needed, time.perf_counter() - start)
+    seconds, stats = time.perf_counter() - start, executable.memory_analysis()
+    return Compiled(peak_bytes(stats), seconds, executable, stats)

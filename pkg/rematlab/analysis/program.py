@@ -1,0 +1,107 @@
+"""A cell's train step, with the shapes and the data to run it on."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+
+from rematlab.analysis.absent import devices_of
+from rematlab.jaxprs import equations
+from rematlab.models.attention import tracing_for
+from rematlab.models.build import workload_of
+from rematlab.remat.trees import tree_bytes
+from rematlab.spec.cell import Cell
+from rematlab.spec.errors import Unsupported
+from rematlab.spec.plan import Plan
+from rematlab.spec.units import format_bytes
+from rematlab.train.mesh import Devices
+from rematlab.train.optimizer import optimizer_of, with_optimizer
+from rematlab.train.state import TrainState
+from rematlab.train.step import make_step
+from rematlab.workload import Tree, Workload
+
+MAX_TENSOR_BYTES = 2**53
+
+
+def check_sizes(traced: jax.stages.Traced) -> None:
+    """Refuse a program whose sizes would overflow the compiler's 64-bit sums, and abort it."""
+    jaxpr = traced.jaxpr.jaxpr
+    made = (var for equation in equations(jaxpr) for var in equation.outvars)
+    for tensor in (var.aval for var in (*jaxpr.invars, *made)):
+        if isinstance(tensor, ShapedArray) and tree_bytes(tensor) > MAX_TENSOR_BYTES:
+            raise Unsupported(
+                f"the step has a tensor of shape {list(tensor.shape)}, over the limit of "
+                f"{format_bytes(MAX_TENSOR_BYTES)}. Lower batch_size, seq_len or the model's sizes"
+            )
+
+
+class Program:
+    """Allocates nothing until `inputs` is called. A given workload replaces the cell's model.
+
+    Attributes:
+        given: That workload, or the cell's own.
+        workload: The same as the step runs it.
+        conditions: What holds of it on the cell's batches.
+        warnings: About conditions of the plan.
+    """
+
+    def __init__(
+        self, cell: Cell, workload: Workload | None = None, *, devices: Devices = None
+    ) -> None:
+        self.cell = cell
+        self.given = workload or workload_of(cell)
+        complete = self.given
+        if complete.optimizer is None:
+            complete = with_optimizer(complete, optimizer_of(cell))
+        if devices is None and cell.target:
+            devices = devices_of(cell.target, cell.devices, cell.devices_per_host)
+        elif devices is None and cell.devices == 1:
+            devices = jax.local_devices()[:1]
+        with self.tracing():
+            self.step = make_step(
+                complete,
+                complete.optimizer,
+                cell.plan,
+                devices=devices or cell.devices,
+                sharding=cell.sharding,
+                tensor_parallel=cell.tensor_parallel,
+                devices_per_host=cell.per_host,
+            )
+            self.workload, batch = self.step.workload, self.batch_shapes(cell.batch_size)
+            self.warnings = self.step.prepare(batch)
+            self.conditions, self.traced = self.step.conditions(batch), self.step.trace(batch)
+        check_sizes(self.traced)
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """Within this, the workload uses the kernels of the cell's target."""
+        return tracing_for(self.cell.target.platform if self.cell.target else None)
+
+    def under(self, plan: Plan) -> "Program":
+        """The same, under another plan."""
+        return self if plan == self.cell.plan else Program(self.cell.replace(plan=plan), self.given)
+
+    def batch_shapes(self, batch_size: int) -> Tree:
+        """The shapes of a batch of this size."""
+        return jax.eval_shape(lambda: self._sample(batch_size))
+
+    def inputs(self) -> tuple[TrainState, Tree]:
+        """A state and a batch on the devices, ready for the compiled step. Always the same ones."""
+        state = self.step.init().replace(tx=None)
+        return jax.block_until_ready((state, self._sampler()))
+
+    @functools.cached_property
+    def _sampler(self) -> Any:
+        # Each device makes only its own part, so a global batch never has to fit anywhere.
+        sample = functools.partial(self._sample, self.cell.batch_size)
+        return jax.jit(sample, out_shardings=self.step.batch_sharding)
+
+    def makers(self) -> tuple[Any, Any]:
+        """The lowered programs that make a state from a seed, and the batch."""
+        return self.step.create.lower(np.uint32(0), None), self._sampler.lower()
+
+    def _sample(self, batch_size: int) -> Tree:
+        assert self.given.sample_batch is not None
+        return self.given.sample_batch(jax.random.key(1), batch_size)

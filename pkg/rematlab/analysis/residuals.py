@@ -1,0 +1,195 @@
+"""Lists the tensors that a plan holds when the forward pass ends, on one device."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Literal, Var
+
+from rematlab.analysis.program import Program
+from rematlab.jaxprs import bodies, equations, source_line
+from rematlab.remat.layer import Recording
+from rematlab.remat.policy import checkpointed
+from rematlab.remat.rewrite import DOT_NAME, with_numbered_dots
+from rematlab.remat.stack import make_schedule
+from rematlab.remat.trees import layer_shapes, tree_bytes
+from rematlab.results.store import Row
+from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Choice, Plan
+from rematlab.train.passes import embed_block, first_context, head_block
+from rematlab.train.update import microbatch_count
+from rematlab.workload import Block, Tree
+
+# JAX wraps a saved value in these, between the operation that made it and the pullback.
+WRAPPERS = ("reduce_precision", "device_put", "optimization_barrier")
+
+
+def tensor_row(name: str, source: str, aval: Any, count: int) -> Row:
+    """A row of the residuals table."""
+    return {
+        "name": name,
+        "source": source,
+        "shape": f"[{', '.join(map(str, aval.shape))}]",
+        "dtype": str(aval.dtype),
+        "count": count,
+        "bytes": count * tree_bytes(aval),
+        "memory": "host"
+        if getattr(aval, "memory_space", None) == jax.memory.Space.Host
+        else "device",
+    }
+
+
+def name_and_source(maker: Any) -> tuple[str, str]:
+    """What to call an equation's result, and the file and line that made it."""
+    name = maker.params["name"] if maker.primitive.name == "name" else f"({maker.primitive})"
+    return name, source_line(maker)
+
+
+def kept_rows(recording: Recording, count: int = 1, input_name: str = BLOCK_INPUT) -> Iterator[Row]:
+    """What a recording keeps, `count` times over."""
+    jaxpr = recording.jaxpr.jaxpr
+    makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+    pairs = zip(recording.residuals, recording.given, strict=True)
+    kept: Iterator[Any] = (var for var, place in pairs if place is None and isinstance(var, Var))
+    for var in dict.fromkeys(var for var in kept if var.aval.shape):
+        origin = var
+        while origin in makers and makers[origin].primitive.name in WRAPPERS:
+            origin = makers[origin].invars[makers[origin].outvars.index(origin)]
+        if origin not in makers:
+            yield tensor_row(
+                input_name if origin in jaxpr.invars else "constant", "", var.aval, count
+            )
+            continue
+        maker = makers[origin]
+        yield tensor_row(*name_and_source(maker), var.aval, count)
+
+
+def _kept_names(recording: Recording) -> set[str]:
+    """The checkpoint names that are on a recording's residuals, in loops and calls too."""
+
+    def names(var: Var | Literal, jaxpr: Jaxpr) -> set[str]:
+        maker = next((one for one in jaxpr.eqns if var in one.outvars), None)
+        if maker is None or isinstance(var, Literal):
+            return set()
+        place = maker.outvars.index(var)
+        if maker.primitive.name == "name":
+            return {maker.params["name"]} | names(maker.invars[0], jaxpr)
+        if maker.primitive.name in WRAPPERS:
+            return names(maker.invars[place], jaxpr)
+        found = set()
+        for body in (one.jaxpr for one in bodies(maker) if place < len(one.jaxpr.outvars)):
+            inner = body.outvars[place]
+            found |= names(inner, body)
+            # A call may hand its operand back, for its own backward pass.
+            if len(body.invars) == len(maker.invars):
+                for own, operand in zip(body.invars, maker.invars, strict=True):
+                    found |= names(operand, jaxpr) if own is inner else set()
+        return found
+
+    return {name for var in recording.residuals for name in names(var, recording.jaxpr.jaxpr)}
+
+
+class Parts:
+    """The blocks of a cell's workload, each with the shapes of its inputs for one microbatch.
+
+    Use it within `program.tracing()`.
+
+    Attributes:
+        stacks: Each stack, and its block's arguments.
+        head_inputs: The head's arguments.
+    """
+
+    def __init__(self, program: Program, size: int | None = None) -> None:
+        cell, workload = program.cell, program.workload
+        self._workload = workload
+        self._gathered = cell.splits_weights
+        per_device = cell.batch_size // cell.batch_shards
+        microbatches = microbatch_count(cell.plan, per_device)
+        # A fused update loops over microbatches inside each layer, so it holds all of them.
+        self._copies = microbatches if cell.plan.updates_in_backward else 1
+        size = size or per_device // microbatches
+        ctx = jax.eval_shape(lambda: first_context(0, jnp.uint32(0), jnp.arange(size)))
+        batch = program.batch_shapes(size)
+        params = jax.eval_shape(lambda: workload.init(jax.random.key(0)))
+        self.stacks = []
+        x, shared = jax.eval_shape(workload.embed, params["outer"], batch, ctx)
+        for stack, stacked in zip(workload.stacks, params["stacks"], strict=True):
+            if stack.enter:
+                x, shared = jax.eval_shape(stack.enter, params["outer"], (x, shared), batch, ctx)
+            self.stacks.append((stack, (layer_shapes(stacked), x, shared, ctx)))
+        self.head_inputs = (params["outer"], x, batch, ctx)
+
+    def names(self, numbered: bool = False) -> list[str]:
+        """The blocks' checkpoint names; their matmuls' numbers if asked, or if they have none."""
+        blocks = [
+            (with_numbered_dots(stack.block) if numbered else stack.block, inputs)
+            for stack, inputs in self.stacks
+        ]
+        names = [
+            equation.params["name"]
+            for block, inputs in blocks
+            for equation in equations(jax.make_jaxpr(block)(*inputs).jaxpr)
+            if equation.primitive.name == "name"
+        ]
+        return list(dict.fromkeys(names)) if names or numbered else self.names(numbered=True)
+
+    def idle_names(self, choice: Choice, plan: Plan) -> set[str]:
+        """The names in a choice that the blocks have, and under which they still keep nothing."""
+        asked = {*choice.save, *choice.offload} - {BLOCK_INPUT, *TENSOR_CLASSES}
+        if not asked:
+            return set()
+        kept = {
+            name
+            for stack, inputs in self.stacks
+            for name in _kept_names(
+                self.recording(checkpointed(stack.block, choice, plan.mlp_chunks), inputs)
+            )
+        }
+        return asked.intersection(self.names(any(map(DOT_NAME.fullmatch, asked)))) - kept
+
+    def recording(self, block: Block, inputs: Any) -> Recording:
+        """A block's forward pass, as the step would record it."""
+        params, x, shared, ctx = inputs
+        return Recording(block, params, x, shared, ctx, self._gathered)
+
+    def saved(self, plan: Plan) -> list[Row]:
+        """Rows of the residuals table, largest first."""
+        head = head_block(self._workload, plan.loss_chunks)
+        parts = {
+            "embed": self._outer_part(embed_block(self._workload), None, self._copies),
+            **{f"stack {i}": self._stack(plan, *stack) for i, stack in enumerate(self.stacks)},
+            "head": self._outer_part(head, self.head_inputs[1], 1),
+        }
+        counts: Counter[Any] = Counter()
+        sizes: Counter[Any] = Counter()
+        for part, rows in parts.items():
+            for row in rows:
+                count, size = row.pop("count"), row.pop("bytes")
+                key = (("part", part), *row.items())
+                counts[key] += count
+                sizes[key] += size
+        return [dict(key, count=counts[key], bytes=size) for key, size in sizes.most_common()]
+
+    def one_layer_bytes(self) -> int:
+        """What the largest layer keeps with no recomputation: the backward pass needs that much."""
+        return max(
+            sum(row["bytes"] for row in kept_rows(self.recording(stack.block, inputs)))
+            for stack, inputs in self.stacks
+        )
+
+    def _outer_part(self, block: Block, x: Tree, count: int) -> Iterator[Row]:
+        # The batch gets no gradient, so nothing is kept for its sake.
+        def run(outer: Tree, x: Tree, _: None, rest: Any) -> Tree:
+            return block(outer, x, *rest)
+
+        outer, _, *rest = self.head_inputs
+        return kept_rows(self.recording(run, (outer, x, None, rest)), count, "head_input")
+
+    def _stack(self, plan: Plan, stack: Any, inputs: Any) -> Iterator[Row]:
+        held = make_schedule(stack, plan).held()
+        for leaf in jax.tree.leaves(inputs[1]) if held.inputs else ():
+            yield tensor_row(BLOCK_INPUT, "", leaf, held.inputs * self._copies)
+        for choice, layers in held.recorded.items():
+            block = checkpointed(stack.block, choice, plan.mlp_chunks)
+            yield from kept_rows(self.recording(block, inputs), layers * self._copies)

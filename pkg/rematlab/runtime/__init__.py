@@ -1,0 +1,1 @@
+"""Processes, locks, devices and the environment. Nothing here imports JAX or changes a result."""

@@ -1,0 +1,125 @@
+"""What a machine has, found out without JAX."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
+_PLUGINS = (
+    "jax-cuda12-plugin",
+    "jax-cuda13-plugin",
+    "libtpu",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+)
+_FLAG_PREFIXES = ("JAX_", "XLA_", "LIBTPU_", "NCCL_", "TF_GPU_ALLOCATOR", "NVIDIA_TF32_OVERRIDE")
+_NOT_FLAGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_TRACEBACK_FILTERING", "JAX_NUM_CPU_DEVICES")
+# Set for a small job that judges whether a cell would fit the node.
+WHOLE_NODE = "REMATLAB_WHOLE_NODE"
+# PCI codes. Google's network and disk controllers are of other classes.
+_GOOGLE = "0x1ae0"
+_ACCELERATOR_CLASSES = ("0x12", "0xff")
+
+
+def versions() -> str:
+    """Python, and the installed libraries that can change a result."""
+    found = [f"python {platform.python_version()}"]
+    for name in (*_LIBRARIES, *_PLUGINS):
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return ", ".join(found)
+
+
+def flags() -> str:
+    """The environment variables that steer JAX, XLA, their allocators and their libraries."""
+    return " ".join(
+        f"{key}={value}"
+        for key, value in sorted(os.environ.items())
+        if value and key.startswith(_FLAG_PREFIXES) and key not in _NOT_FLAGS
+    )
+
+
+def cores() -> list[int]:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def processor() -> str:
+    """The CPU's model name."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def memory_bytes() -> int:
+    """The host's memory, or less if a control group allows less."""
+    limits = [psutil.virtual_memory().total]
+    if WHOLE_NODE in os.environ:
+        return limits[0]
+    root, groups = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        own = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (own, *own.parents):
+            for path in (
+                root / group / "memory.max",
+                root / "memory" / group / "memory.limit_in_bytes",
+            ):
+                if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
+                    limits.append(int(text))
+    return min(limits)
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether there is an NVIDIA GPU that the user has not hidden from JAX."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
+
+
+def visible_gpus() -> list[str]:
+    """The names that CUDA_VISIBLE_DEVICES has, or could have, for the GPUs that JAX may use."""
+    if not has_nvidia_gpu():
+        return []
+    if inherited := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in inherited.split(",") if name.strip()]
+    return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def has_tpu() -> bool:
+    """Whether a TPU is attached. Its library alone may be there just to compile."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    return any(
+        (device / "vendor").read_text().strip() == _GOOGLE
+        and (device / "class").read_text().startswith(_ACCELERATOR_CLASSES)
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def tpu_defaults(compile_only: bool = False) -> dict[str, str]:
+    """Without these, libtpu would ask a cloud's metadata server, and lock out a second process."""
+    if not compile_only and (has_tpu() or "libtpu" not in versions()):
+        return {}
+    quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_WORKER_HOSTNAMES": "localhost"}
+    return quiet | {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+
+
+def jax_defaults(compile_only: bool = False) -> dict[str, str]:
+    """Variables that keep installed compilers from looking for hardware that is not here."""
+    has_plugin = any(name in versions() for name in ("libtpu", "jax-cuda"))
+    only_cpu = compile_only or (has_plugin and not has_accelerator())
+    return tpu_defaults(compile_only) | ({"JAX_PLATFORMS": "cpu"} if only_cpu else {})
+
+
+def has_accelerator() -> bool:
+    """Whether jobs would open a device that only one of them should have at a time."""
+    return has_nvidia_gpu() or has_tpu()

@@ -1,0 +1,127 @@
+"""The stages that a cell goes through, in order. All else that names a stage reads it here."""
+
+from dataclasses import dataclass
+
+from rematlab.results import files
+from rematlab.runtime.process import Allocator
+from rematlab.spec.cell import Cell
+from rematlab.spec.plan import AUTO
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One step from a cell to its row. stages/work/ has a module of its name.
+
+    Attributes:
+        record: The file that it makes in the cell's folder. `{code}` is the hash of `sources`.
+            Where that is missing, the hash is in the name of the folder.
+        also_writes: Other files that it makes there.
+        waits_for: The stages whose records it reads. It is skipped if one of them failed.
+        sources: The code that its results depend on, beside that of `compile`.
+        runs_the_step: Whether it needs the real devices, and so is left out for a target and under
+            `measure: false`.
+        is_timed: Whether it times anything on the devices, and so needs its host alone.
+        allocator: What it needs on a CPU.
+    """
+
+    name: str
+    record: str
+    also_writes: tuple[str, ...] = ()
+    waits_for: tuple[str, ...] = ()
+    sources: tuple[str, ...]
+    runs_the_step: bool = False
+    is_timed: bool = False
+    allocator: Allocator = "default"
+
+    def applies_to(self, cell: Cell) -> bool:
+        """Whether a cell has this stage, in a run that measures."""
+        if self is PLAN:
+            return cell.plan == AUTO
+        return not (self.runs_the_step and cell.target)
+
+    def needs_host_alone(self, cell: Cell) -> bool:
+        """Whether no other job may run beside this one."""
+        return self.is_timed and not cell.target
+
+
+PLAN = Stage(
+    name="plan",
+    record=files.PLANNED,
+    also_writes=(files.PLAN,),
+    sources=("planner/*.py", "measure/turns.py", "stages/work/plan.py"),
+    is_timed=True,
+    allocator="pooled",
+)
+COMPILE = Stage(
+    name="compile",
+    record=files.COMPILED,
+    also_writes=(files.RESIDUALS, files.TIMELINE, files.JAXPR),
+    waits_for=("plan",),
+    # The catalog and the config reader are absent on purpose: a cell holds what they resolved to.
+    sources=(
+        *("jaxprs.py", "workload.py", "stages/work/compile.py"),
+        *(f"spec/{name}.py" for name in ("cell", "model", "plan", "target")),
+        *(f"{package}/*.py" for package in ("analysis", "models", "remat", "train")),
+    ),
+)
+CHECK = Stage(
+    name="check",
+    record="check{code}.parquet",
+    waits_for=("plan", "compile"),
+    sources=(
+        *(f"measure/{name}.py" for name in ("gradients", "own_model", "memory")),
+        "stages/work/check.py",
+    ),
+    runs_the_step=True,
+    allocator="returning",
+)
+TIME = Stage(
+    name="time",
+    record="time{code}-{round}.parquet",
+    waits_for=("plan", "compile", "check"),
+    sources=("measure/timing.py", "measure/turns.py", "stages/work/time.py"),
+    runs_the_step=True,
+    is_timed=True,
+    allocator="pooled",
+)
+STAGES = {stage.name: stage for stage in (PLAN, COMPILE, CHECK, TIME)}
+
+
+@dataclass(frozen=True)
+class Task:
+    """One stage, or one round of it, as it is done in each cell's folder.
+
+    Attributes:
+        record: The name of the file to make.
+        reads: The names of the records of the stages that it waits for.
+    """
+
+    stage: Stage
+    record: str
+    reads: tuple[str, ...] = ()
+
+    def reads_of(self, cell: Cell) -> list[str]:
+        """Those of `reads` that this cell has."""
+        return [name for name in self.reads if name != PLAN.record or PLAN.applies_to(cell)]
+
+
+def tasks_of(measure: bool, rounds: int, codes: dict[str, str]) -> dict[str, Task]:
+    """A run's tasks in order, by a name such as `compile` or `time-2`.
+
+    Args:
+        codes: By stage, the hash that its record's name holds.
+    """
+    tasks: dict[str, Task] = {}
+    for stage in (stage for stage in STAGES.values() if measure or not stage.runs_the_step):
+        reads = tuple(tasks[name].record for name in stage.waits_for)
+        code = f"-{codes[stage.name]}" if stage.name in codes else ""
+        for number in range(1, rounds + 1) if stage is TIME else [None]:
+            record = stage.record.format(code=code, round=number)
+            tasks[f"{stage.name}-{number}" if number else stage.name] = Task(stage, record, reads)
+    return tasks
+
+
+def measured_records(tasks: dict[str, Task]) -> tuple[str | None, list[str]]:
+    """The names of the check's record and of the rounds', as `CellFiles` takes them."""
+    check = tasks[CHECK.name].record if CHECK.name in tasks else None
+    return check, [task.record for task in tasks.values() if task.stage is TIME]

@@ -1,0 +1,40 @@
+"""Compiles a cell's step, and counts its work."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from rematlab.analysis.cell import analyse
+from rematlab.analysis.compiler import compile_traced
+from rematlab.analysis.program import Program
+from rematlab.results import files, schema
+from rematlab.results.store import Row, write_record
+from rematlab.spec.cell import Cell
+from rematlab.stages import prebuilt
+from rematlab.stages.cache import use_cache
+from rematlab.stages.supervisor import COMPILE_ONLY
+from rematlab.train import ranks
+
+
+def run(cell: Cell, folder: Path, cache: Path) -> list[Row]:
+    """One row, with all of the summary that needs no device. It writes the cell's other tables."""
+    # An `auto` cell that is tried again may have another plan by now.
+    prebuilt.discard(cache, folder)
+    # An empty cache makes compile_s a cold time; moving its entries spares the later stages.
+    with tempfile.TemporaryDirectory(dir=cache) as empty:
+        use_cache(empty)
+        program = Program(cell)
+        compiled = compile_traced(program.traced)
+        analysis = analyse(program, compiled)
+        # A streamed state is moved after it is made, and each rank has programs of its own.
+        runs = analysis.row["status"] in schema.FITS and COMPILE_ONLY not in os.environ
+        if runs and not cell.target and cell.hosts == 1 and not cell.plan.streamed:
+            # Only now: a program that was loaded from JAX's cache cannot be saved again.
+            prebuilt.save(prebuilt.path_of(cache, folder), *program.makers(), compiled.executable)
+        for entry in Path(empty).iterdir():
+            entry.replace(cache / entry.name)
+    if ranks.is_first():
+        write_record(folder / files.RESIDUALS, analysis.residuals, schema.RESIDUALS)
+        write_record(folder / files.TIMELINE, analysis.timeline, schema.TIMELINE)
+        files.write_text(folder / files.JAXPR, f"{analysis.jaxpr}\n")
+    return [analysis.row]

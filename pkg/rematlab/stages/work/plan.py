@@ -1,0 +1,24 @@
+"""Finds the plan of a cell whose policy is `auto`."""
+
+from pathlib import Path
+
+from rematlab.analysis.environment import environment_row
+from rematlab.planner.planning import fastest
+from rematlab.results import files
+from rematlab.results.store import Row
+from rematlab.spec.cell import Cell
+from rematlab.spec.errors import NothingFits
+from rematlab.train import ranks
+
+
+def run(cell: Cell, folder: Path, cache: Path) -> list[Row]:
+    """One row, which says whether a plan fits. It writes that plan to the cell's folder."""
+    try:
+        planned = fastest(cell, print)
+    except NothingFits as error:
+        reason = str(error)
+        row = {"status": "oom", "reason": reason, "peak_bytes": error.peak_bytes}
+        return [environment_row(cell) | row]
+    if ranks.is_first():
+        files.write_text(folder / files.PLAN, planned.plan.to_yaml())
+    return [{"status": "compiled", "peak_bytes": planned.peak_bytes}]

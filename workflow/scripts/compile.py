@@ -1,0 +1,5 @@
+"""The rule compile."""
+
+from rematlab.stages import job, table
+
+job.main(table.COMPILE)

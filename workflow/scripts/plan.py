@@ -1,0 +1,5 @@
+"""The rule plan."""
+
+from rematlab.stages import job, table
+
+job.main(table.PLAN)

@@ -1,0 +1,5 @@
+"""The rule time."""
+
+from rematlab.stages import job, table
+
+job.main(table.TIME)
