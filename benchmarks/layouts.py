@@ -117,7 +117,7 @@ def gains(runs: list[Run]) -> list[float]:
         fits = own.fits(cell.target.memory)
         found.append(_estimate(cell).step_s / own.step_s if fits else 0)
         answer = f"{own.cell.layout.describe()}; {own.cell.plan.describe()}"
-        print(f"{found[-1]:.3f}× | {run.label} | {answer}", flush=True)
+        print(f"{found[-1]:.4f}× | {run.label} | {answer}", flush=True)
     return found
 
 

@@ -30,6 +30,11 @@ def test_maxtext_gets_its_own_names_and_the_size_of_a_microbatch():
     )
 
 
+@pytest.mark.parametrize(("unroll", "scans"), [(True, "false"), (False, None), (None, None)])
+def test_it_scans_its_layers_unless_told_not_to(unroll, scans):
+    assert flags(plan_settings(Plan(unroll=unroll), cell("llama3_8b"))).get("scan_layers") == scans
+
+
 def test_plain_attention_has_another_name_for_its_output():
     found = flags(plan_settings(Plan(save="context"), cell("llama3_8b", target="h100")))
     assert (found["attention"], found["attention_out"]) == ("dot_product", "device")

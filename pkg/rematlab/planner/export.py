@@ -8,6 +8,14 @@ from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import BLOCK_INPUT, LayerRule, Plan
 
 _SCAN = "jax.lax.scan(lambda x, layer: ({block}(layer, x), None), x, {params})[0]"
+_UNROLLED = "unrolled({block}, {params}, x)"
+_UNROLLING = """
+def unrolled(block, stack, x):
+    leaves, tree = jax.tree.flatten(stack)
+    for layer in zip(*map(jnp.unstack, leaves)):
+        x = block(tree.unflatten(layer), x)
+    return x
+"""
 _CHUNKED_LOSS = '''
 def summed_loss(head, x, targets):
     """head(x, targets) sums the loss over [batch, positions, ...]. It runs in {count} chunks."""
@@ -33,7 +41,10 @@ def summed_value_and_grad(loss_sum, params, batch):
     _, losses = jax.lax.scan(add, None, jax.tree.map(split, batch))
     return losses.sum(0), jax.tree.map(jax.freeze, total)
 '''
-_PLAN_FIELDS = ("name", "layout", "save", "offload", "layers", "microbatches", "loss_chunks")
+_PLAN_FIELDS = (
+    *("name", "layout", "save", "offload", "layers", "unroll"),
+    *("microbatches", "loss_chunks"),
+)
 # What the built-in blocks tag with each name.
 _TAGGED = {
     "qkv": "the queries, keys and values that attention gets",
@@ -45,7 +56,7 @@ _TAGGED = {
 }
 
 
-def _checkpointed(part: Plan | LayerRule) -> str:
+def _checkpointed(part: Plan | LayerRule, is_unrolled: bool) -> str:
     """An expression for the block under one choice."""
     if part.save == KEEP_ALL.save:
         return "block"
@@ -62,7 +73,7 @@ def _checkpointed(part: Plan | LayerRule) -> str:
     if BLOCK_INPUT in part.offload:
         inner = f"lambda layer, x: block(layer, checkpoint_name(x, {BLOCK_INPUT!r}))"
     option = f", policy={policy}" if part.save or part.offload else ""
-    return f"jax.checkpoint({inner}, prevent_cse=False{option})"
+    return f"jax.checkpoint({inner}, prevent_cse={is_unrolled}{option})"
 
 
 def _tag_check(plan: Plan) -> list[str]:
@@ -87,19 +98,25 @@ def plain_jax(plan: Plan) -> str:
     if others := [key for key in plan.model_dump(exclude_defaults=True) if key not in _PLAN_FIELDS]:
         raise Unsupported(f"it has nothing for these fields of the plan: {', '.join(others)}")
     stacked = "params is stacked on axis 0"
-    body = [f"run = {_checkpointed(plan)}", f"return {_SCAN.format(block='run', params='params')}"]
+    is_unrolled = bool(plan.unroll)
+    loop = _UNROLLED if is_unrolled else _SCAN
+    body = [
+        f"run = {_checkpointed(plan, is_unrolled)}",
+        f"return {loop.format(block='run', params='params')}",
+    ]
     for rule in plan.layers:
         stacked = f"params is two stacks, the second {-rule.start} deep"
         body = [
-            f"first = {_checkpointed(plan)}",
-            f"last = {_checkpointed(rule)}",
-            f"x = {_SCAN.format(block='first', params='params[0]')}",
-            f"return {_SCAN.format(block='last', params='params[1]')}",
+            f"first = {_checkpointed(plan, is_unrolled)}",
+            f"last = {_checkpointed(rule, is_unrolled)}",
+            f"x = {loop.format(block='first', params='params[0]')}",
+            f"return {loop.format(block='last', params='params[1]')}",
         ]
     lines = "\n".join(
         [f'"""block(layer, x) gives the next x; {stacked}."""', *_tag_check(plan), *body]
     )
     code = f"\ndef apply_layers(block, params, x):\n{textwrap.indent(lines, '    ')}\n"
+    code += _UNROLLING if is_unrolled else ""
     for template, count in ((_CHUNKED_LOSS, plan.loss_chunks), (_ACCUMULATE, plan.microbatches)):
         code += template.format(count=count) if count != 1 else ""
     imports = {

@@ -18,7 +18,7 @@ from rematlab.spec.plan import BLOCK_INPUT, Plan
 
 Settings = dict[str, object]
 
-_PLAN_FIELDS = ("name", "layout", "save", "offload", "microbatches", "loss_chunks")
+_PLAN_FIELDS = ("name", "layout", "save", "offload", "unroll", "microbatches", "loss_chunks")
 _TENSORS = {
     BLOCK_INPUT: ("decoder_layer_input",),
     "qkv": ("query_proj", "key_proj", "value_proj"),
@@ -110,6 +110,7 @@ def plan_settings(plan: Plan, cell: Cell) -> Settings:
         _remat_settings(plan, cell)
         | {"per_device_batch_size": per_device}
         | {key: count for key, count in counts.items() if count != 1}
+        | ({"scan_layers": False} if plan.unroll else {})
     )
 
 

@@ -167,15 +167,16 @@ class Option:
         trials = self._search.trials if "_search" in vars(self) else []
         return [self.bound, *(t.compiled for t in trials if isinstance(t.compiled, Estimate))]
 
-    def _fitting(self) -> list[Estimate]:
-        def fits(one: Estimate) -> bool:
-            if one.cell.plan in self.compiled:
-                return self.compiled[one.cell.plan] is not None
-            is_allowed = self._limits.allow(one.cell.plan, self.cell)
-            fits_host = one.host_bytes <= host_budget_bytes(self.cell)
-            return is_allowed and fits_host and one.fits(self._budget_bytes / self.scale)
+    def should_fit(self, one: Estimate) -> bool:
+        """By the compiler if it has seen this plan, or else by the estimate and `scale`."""
+        if one.cell.plan in self.compiled:
+            return self.compiled[one.cell.plan] is not None
+        is_allowed = self._limits.allow(one.cell.plan, self.cell)
+        fits_host = one.host_bytes <= host_budget_bytes(self.cell)
+        return is_allowed and fits_host and one.fits(self._budget_bytes / self.scale)
 
-        return list(filter(fits, self.estimates()))
+    def _fitting(self) -> list[Estimate]:
+        return list(filter(self.should_fit, self.estimates()))
 
     def solve(self) -> None:
         """Find `best`, under the present `scale`."""

@@ -17,6 +17,7 @@ from rematlab.planner.budget import budget_of
 from rematlab.planner.layouts.explain import runners_up
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.search import TIE, LayoutSearch
+from rematlab.planner.layouts.unrolling import unrolled
 from rematlab.planner.limits import NO_LIMITS, Limits
 from rematlab.planner.notes import compiled_warnings, with_notes
 from rematlab.planner.planned import Planned
@@ -71,7 +72,9 @@ def estimated_plan(cell: Cell, say: Say) -> Plan:
         raise Unsupported("auto: needs a compiler for a from_step model. Name a policy, or compile")
     search = _searched(cell, model, say, NO_LIMITS)
     leader = search.leader()
-    return _plan_of(cell, leader.best if leader and leader.best else search.smallest().least)
+    if not (leader and leader.best):
+        return _plan_of(cell, search.smallest().least)
+    return _plan_of(cell, unrolled(leader, leader.best) or leader.best)
 
 
 def _proof(option: Option, estimate: Estimate, number: int, say: Say) -> _Proof:
@@ -148,6 +151,15 @@ def _fewest(search: LayoutSearch, proofs: list[_Proof]) -> int:
     return fewest
 
 
+def _unrolled_if_better(winner: _Proof, proofs: list[_Proof], say: Say) -> _Proof:
+    """It adds to the proofs, if a compile is left."""
+    if len(proofs) < MAX_COMPILES and (estimate := unrolled(winner.option, winner.estimate)):
+        proofs.append(_proof(winner.option, estimate, len(proofs) + 1, say))
+        if proofs[-1].fits:
+            return proofs[-1]
+    return winner
+
+
 def _planned(asked: Cell, proof: _Proof, compiles: int) -> Planned:
     """Raced if it can run here."""
     cell, compiled = proof.estimate.cell, proof.compiled
@@ -184,5 +196,6 @@ def cheapest(cell: Cell, say: Say, model: Model, limits: Limits) -> Planned:
     winner = min(fitting, key=lambda one: one.cost)
     winner.option.best = winner.estimate
     fewest = _fewest(search, proofs) if cell.chooses_devices else None
-    found = with_notes(_planned(cell, winner, len(proofs)), winner.program.cell, model, limits)
+    answer = _unrolled_if_better(winner, proofs, say)
+    found = with_notes(_planned(cell, answer, len(proofs)), answer.program.cell, model, limits)
     return replace(found, fewest_devices=fewest, runners_up=runners_up(search, winner.option))

@@ -1,0 +1,56 @@
+"""The search's last step: the winner's plan with its layers unrolled.
+
+A loop copies what each layer saves into a stack and out again, and unrolled layers do not. They
+take far longer to trace and to compile, so only the winner is tried.
+"""
+
+from collections.abc import Iterator
+
+from rematlab.analysis.estimate.step import abstract_program
+from rematlab.analysis.heartbeat import heartbeat
+from rematlab.planner.layouts.option import Estimate, Option
+from rematlab.planner.layouts.search import TIE
+from rematlab.remat.policy import KEEP_ALL
+from rematlab.spec.plan import AUTO, Plan
+from rematlab.train.update import microbatch_count
+
+# Compile time grows with the depth, and a layer of experts takes several times as long as another.
+MAX_LAYERS = 48
+MICROBATCH_COUNTS = 3
+
+
+def _may_unroll(option: Option, looped: Estimate) -> bool:
+    """Not if it offloads: the estimate would hide the transfers behind the whole step's work."""
+    cell, plan, stacks = option.cell, looped.cell.plan, option.workload.stacks
+    is_small = sum(stack.layers for stack in stacks) <= MAX_LAYERS and not cell.has_experts
+    is_plain = plan.schedule == "layerwise" and not plan.uses_host
+    return bool(cell.target) and cell.plan == AUTO and is_small and is_plain
+
+
+def _estimates(option: Option, looped: Estimate) -> Iterator[Estimate]:
+    def estimate(plan: Plan) -> Estimate:
+        cell = looped.cell.replace(plan=plan.replace(unroll=True))
+        return Estimate.of(abstract_program(cell, option.workload))
+
+    plan, examples = looped.cell.plan, looped.cell.batch_size // looped.cell.batch_shards
+    yield estimate(plan)
+    # A loop may redo elementwise work only to spare its copies. Without them, keeping it may pay.
+    redoes_no_matmul = looped.step_s <= (1 + TIE) * option.bound.step_s
+    if redoes_no_matmul and plan.save != KEEP_ALL.save:
+        fewest = microbatch_count(plan, examples)
+        counts = [count for count in range(fewest, examples + 1) if examples % count == 0]
+        for count in counts[:MICROBATCH_COUNTS]:
+            found = estimate(Plan(save=KEEP_ALL.save, microbatches=count))
+            yield found
+            if option.should_fit(found):
+                return
+
+
+def unrolled(option: Option, looped: Estimate) -> Estimate | None:
+    """An unrolled plan that should fit, if one is clearly faster than this one with a loop."""
+    if not _may_unroll(option, looped):
+        return None
+    with heartbeat("estimating"):
+        found = list(filter(option.should_fit, _estimates(option, looped)))
+    faster = (one for one in found if one.step_s * (1 + TIE) < looped.step_s)
+    return min(faster, key=lambda one: one.step_s, default=None)
