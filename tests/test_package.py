@@ -67,6 +67,7 @@ def test_the_python_page_runs():
     assert namespace["losses"][-1] < namespace["losses"][0]
 
 
+@pytest.mark.slow
 def test_a_wheel_carries_the_workflow(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")

@@ -50,6 +50,7 @@ def test_the_gpu_compiler_offloads_and_counts_collectives(tmp_path):
     assert row[["host", "step_s"]].isna().all()
 
 
+@pytest.mark.slow
 def test_a_fused_update_offloads_from_its_microbatches(tmp_path):
     plan = {"name": "a", "offload": ["block_input", "qkv"], "microbatches": 2, "fused_update": True}
     model = {"name": "vanilla", "layers": 3}

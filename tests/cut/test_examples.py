@@ -8,8 +8,8 @@ SMALL_TRANSFORMER = {"LAYERS": 3, "WIDTH": 16, "VOCAB": 16, "LENGTH": 32}
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("nnx_transformer", SMALL_TRANSFORMER),
-        ("scanned_fsdp", SMALL_TRANSFORMER),
+        pytest.param("nnx_transformer", SMALL_TRANSFORMER, marks=pytest.mark.slow),
+        pytest.param("scanned_fsdp", SMALL_TRANSFORMER, marks=pytest.mark.slow),
         ("unet", {"WIDTHS": (8, 8), "IMAGE": 16}),
         ("recurrent", {"STEPS": 100, "WIDTH": 16}),
     ],

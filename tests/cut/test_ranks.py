@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import json
 
@@ -42,6 +44,7 @@ ranks.leave()
 """
 
 
+@pytest.mark.slow
 def test_all_ranks_get_the_first_one_s_plan_though_they_share_no_cache(tmp_path):
     job = {
         "REMATLAB_MEETING": str(tmp_path / "meeting"),

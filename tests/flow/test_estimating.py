@@ -62,6 +62,7 @@ def test_many_cells_make_few_jobs(tmp_path, monkeypatch):
     assert len(Jobs(grid).markers()) == 2
 
 
+@pytest.mark.slow
 def test_one_process_estimates_cells_that_fit_that_do_not_and_that_cannot_run(tmp_path):
     (tmp_path / "grid.yaml").write_text(
         "compile: no\nmodels: [{name: m, base: mlp, width: 8}]\npolicies: full\ntarget: tpu-v5e\n"

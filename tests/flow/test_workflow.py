@@ -98,6 +98,7 @@ def test_cells_come_and_go_without_rerunning_the_others(checkout):
     assert "pareto" in (checkout / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_wrong_row_fails_the_run_after_the_report_and_oom_is_not_run(checkout, tmp_path):
     (checkout / "config.yaml").write_text(
         MLP + "policies: full\nrounds: 1\nmemory_limit: [100, 1GiB]\ncells_per_job: 2"
@@ -119,6 +120,7 @@ def test_a_wrong_row_fails_the_run_after_the_report_and_oom_is_not_run(checkout,
     assert "Wrong gradients" in (checkout / "results/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_bad_config_stops_everything_but_figures(checkout):
     (checkout / "config.yaml").write_text("devices: 1\ndevices: 2\n")
     done = snakemake(checkout, check=False)

@@ -17,6 +17,7 @@ def metric(run, name):
     return rows[rows["metric"] == name].set_index("step")["value"]
 
 
+@pytest.mark.slow
 def test_a_run_logs_keeps_the_right_checkpoints_and_resumes_under_another_plan(tmp_path):
     keeping = {"save_every": 1, "keep_at": 2, "keep_highest": "held_out/loss", "eval_every": 1}
     config = config_of(tmp_path, ema=0.5, log_every=1, tensorboard=True, **keeping)

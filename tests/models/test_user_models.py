@@ -73,6 +73,7 @@ def test_editing_an_imported_module_makes_a_new_cell(tmp_path):
     assert cells[0] == cells[1] != cells[2]
 
 
+@pytest.mark.slow
 def test_an_error_in_the_model_is_shown_with_its_own_traceback(tmp_path):
     (tmp_path / "mine.py").write_text("def helper():\n    1 / 0\ndef workload():\n    helper()\n")
     (tmp_path / "grid.yaml").write_text("models: mine.py:workload\npolicies: full\n")

@@ -61,7 +61,7 @@ def printed_step(plan):
         Plan(offload=["mlp_in", "block_input"], microbatches=2),
         Plan(save="context", layers=[{"start": -5, "save": "everything"}]),
         Plan(layers=[{"start": -1, "save": "everything"}]),
-        Plan(save="context", unroll=True),
+        pytest.param(Plan(save="context", unroll=True), marks=pytest.mark.slow),
     ],
 )
 def test_the_printed_lines_take_the_same_step_in_the_same_memory(plan):

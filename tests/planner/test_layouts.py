@@ -98,6 +98,7 @@ def test_a_layout_that_cannot_run_the_policy_hides_none_that_can():
     ("options", "chunks", "enclosed"),
     [({}, 4, "mlp_in"), ({"window": 8, "layer_pattern": ["window", "full"]}, 1, "context")],
 )
+@pytest.mark.slow
 def test_no_plan_offloads_from_a_loop_or_a_branch(options, chunks, enclosed):
     program = abstract_program(cell(TINY_LLAMA | options, target="h100", seq_len=64, batch_size=1))
     search = WorkloadSearch(program, quiet, measure=False)
@@ -132,6 +133,7 @@ def test_a_step_of_ones_own_keeps_its_sharding():
         rematlab.plan(own, devices=2, sharding="auto")
 
 
+@pytest.mark.slow
 def test_train_runs_the_layout_that_plan_stored(tmp_path):
     config = config_of(tmp_path, policy="plan.yaml")
     flags = ["--devices", 2, "--sharding", "auto", "--batch-size", 1, "--seq-len", 8]

@@ -87,6 +87,7 @@ def test_a_workspace_that_was_guessed_too_large_does_not_hide_a_faster_plan():
     assert best.rating_s < 1.03 * whole.frame.seconds(whole.points[0])
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_plan_that_was_timed_and_can_be_used(tmp_path):
     flags = ["--batch-size", 1021, "--budget", "2.5MiB", "--json", "-o", "my plan.yaml"]
     done = command("plan", json.dumps(MLP), *flags, cwd=tmp_path)
@@ -106,6 +107,7 @@ def test_when_nothing_fits_the_command_says_what_would_help():
     assert "adafactor saves up to 6.50 MiB" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not():
     one = cell(MLP | {"layers": 2}, memory_limit="1MiB")
     found = planning.largest_batch(one, quiet)

@@ -77,6 +77,7 @@ def test_a_flag_that_xla_refuses_gives_a_row(tmp_path):
     assert "xla_no_such_flag" in row["reason"]
 
 
+@pytest.mark.slow
 def test_a_cell_runs_from_its_file_compiles_once_and_takes_the_predicted_memory(tmp_path):
     (tmp_path / "cell.json").write_text(cell("mlp", "none", batch_size=8192).to_json())
     logged = os.environ | {"JAX_LOG_COMPILES": "1"}

@@ -27,6 +27,7 @@ def errors_on_8_devices(seeds):
     return dict(zip(seeds, map(float, done.stdout.split()), strict=True))
 
 
+@pytest.mark.slow
 def test_drawn_layouts_train_as_one_device_does():
     assert max(errors_on_8_devices([4]).values()) < 1e-4
 

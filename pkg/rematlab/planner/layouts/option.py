@@ -128,23 +128,22 @@ class Option:
         self.best: Estimate | None = None
         self.compiled: dict[Plan, int | None] = {}
 
-    def _program(self, plan: Plan) -> Program:
+    def program(self, plan: Plan) -> Program:
+        """The step under this layout, on devices that need no compiler."""
         devices = [ABSTRACT_DEVICE] * self.cell.devices
         return Program(self.cell.replace(plan=plan), self.workload, devices=devices)
 
     @functools.cached_property
     def _plain(self) -> Program:
-        return self._program(Plan.named("none").replace(streamed=self.is_streamed))
+        return self.program(Plan.named("none").replace(streamed=self.is_streamed))
 
     @functools.cached_property
     def bound(self) -> Estimate:
         """The step with no matmul recomputed, fitting or not. May raise Unsupported."""
         cell = self.cell
         if cell.plan != AUTO:
-            return Estimate.of(self._program(cell.plan))
-        others = map(
-            self._program, self._rivals_of_plain() if self.workload.checks.built_in else ()
-        )
+            return Estimate.of(self.program(cell.plan))
+        others = map(self.program, self._rivals_of_plain() if self.workload.checks.built_in else ())
         return min(map(Estimate.of, (self._plain, *others)), key=lambda one: one.step_s)
 
     def _rivals_of_plain(self) -> Iterator[Plan]:

@@ -6,7 +6,6 @@ take far longer to trace and to compile, so only the winner is tried.
 
 from collections.abc import Iterator
 
-from rematlab.analysis.estimate.step import abstract_program
 from rematlab.analysis.heartbeat import heartbeat
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.search import TIE
@@ -29,8 +28,7 @@ def _may_unroll(option: Option, looped: Estimate) -> bool:
 
 def _estimates(option: Option, looped: Estimate) -> Iterator[Estimate]:
     def estimate(plan: Plan) -> Estimate:
-        cell = looped.cell.replace(plan=plan.replace(unroll=True))
-        return Estimate.of(abstract_program(cell, option.workload))
+        return Estimate.of(option.program(plan.replace(unroll=True)))
 
     plan, examples = looped.cell.plan, looped.cell.batch_size // looped.cell.batch_shards
     yield estimate(plan)
