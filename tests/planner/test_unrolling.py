@@ -4,23 +4,27 @@ from types import SimpleNamespace
 
 import pytest
 
+import rematlab
 from rematlab import Plan
+from rematlab.analysis.estimate.row import estimated_row
 from rematlab.analysis.estimate.step import abstract_model, abstract_program
 from rematlab.planner.layouts import proof
 from rematlab.planner.layouts.option import Estimate, Option
-from rematlab.planner.layouts.unrolling import unrolled
+from rematlab.planner.layouts.unrolling import _estimates, unrolled
 from rematlab.planner.limits import NO_LIMITS, Limits
+from tests.analysis.test_targets import need
 from tests.helpers import TINY_LLAMA, cell
 from tests.planner.cases import quiet
 
 NAMES = Plan(save=["qkv", "context", "attn_out", "mlp_in"])
+SMALL = {"name": "small", "base": "mlp", "layers": 2, "dropout": 0}
 # So narrow that a loop's copies take much of the time.
 NARROW = {"batch_size": 4, "seq_len": 128, "kernels": "fused_attention", "target": "h100"}
 
 
-def solved(plan=NAMES, model=TINY_LLAMA, limits=NO_LIMITS, policy="auto", **settings):
+def solved(plan=NAMES, model=TINY_LLAMA, limits=NO_LIMITS, policy="auto", budget=2**40, **settings):
     one = cell(model, policy, **NARROW | settings)
-    option = Option(one, abstract_model(one), limits, 2**40, is_streamed=False)
+    option = Option(one, abstract_model(one), limits, budget, is_streamed=False)
     return option, Estimate.of(abstract_program(one.replace(plan=plan), option.workload))
 
 
@@ -33,6 +37,40 @@ def test_unrolled_layers_keep_what_a_loop_would_redo(winner):
     found = unrolled(*winner)
     assert found.cell.plan.describe() == "keep everything; unroll"
     assert found.step_s < 0.98 * winner[1].step_s
+
+
+@pytest.mark.parametrize(("built_in", "microbatches"), [(True, {1, 2}), (False, {1})])
+def test_only_our_own_models_get_microbatches_to_make_room(
+    winner, monkeypatch, built_in, microbatches
+):
+    option, looped = solved(budget=unrolled(*winner).peak_bytes - 1)
+    option.bound = looped
+    monkeypatch.setattr(option.workload.checks, "built_in", built_in)
+    tried = list(_estimates(option, looped))
+    assert {one.cell.plan.microbatches for one in tried} == microbatches
+    assert option.should_fit(tried[-1]) == built_in
+
+
+def test_a_layout_that_was_given_stays_in_a_loop_as_it_does_with_a_compiler():
+    plans = [
+        proof.estimated_plan(cell(SMALL, "auto", target="h100", sharding=sharding), quiet)
+        for sharding in ("auto", "dp")
+    ]
+    assert [plan.unroll for plan in plans] == [True, None]
+
+
+def test_keeping_everything_recomputes_nothing_when_unrolled():
+    plan = {"name": "mine", "save": "everything", "unroll": True}
+    row = estimated_row(cell(TINY_LLAMA | {"lora_rank": 2}, plan, **NARROW))
+    assert row["executed_flops"] == row["model_flops"]
+
+
+@pytest.mark.slow
+def test_the_answer_says_what_its_runners_up_are_compared_with():
+    need("h100")
+    found = rematlab.plan(SMALL, target="h100", devices=2, sharding="auto", batch_size=64)
+    assert found.plan.unroll and found.compiles == 2
+    assert "not unrolled" in found.runners_up[0]
 
 
 def test_it_keeps_to_what_maxtext_can_run():

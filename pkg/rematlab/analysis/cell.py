@@ -52,13 +52,14 @@ class Analysis(NamedTuple):
     jaxpr: Jaxpr
 
 
-def _plain_plan(plan: Plan) -> Plan:
+def plain_plan(plan: Plan) -> Plan:
+    """The policy `none`, unrolled if this plan is: a loop may do work that unrolling drops."""
     return Plan.named("none").replace(unroll=plan.unroll)
 
 
 def without_recomputation(program: Program) -> Program:
     """The same cell under the policy `none`."""
-    return program.under(_plain_plan(program.cell.plan))
+    return program.under(plain_plan(program.cell.plan))
 
 
 class PlainStep:
@@ -83,7 +84,7 @@ PlainSteps = dict[Cell, PlainStep]
 
 
 def _plain_step(program: Program, compiled: Compiled, known: PlainSteps) -> PlainStep:
-    cell = program.cell.replace(plan=_plain_plan(program.cell.plan))
+    cell = program.cell.replace(plan=plain_plan(program.cell.plan))
     if cell not in known:
         known[cell] = PlainStep(without_recomputation(program))
     if known[cell].program is program:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rematlab.analysis.any_program import settings_not_taken
 from rematlab.analysis.caveats import as_computed, target_warnings
-from rematlab.analysis.cell import state_row
+from rematlab.analysis.cell import plain_plan, state_row
 from rematlab.analysis.environment import environment_row
 from rematlab.analysis.estimate.fusion import Fused
 from rematlab.analysis.estimate.memory import peak
@@ -20,7 +20,6 @@ from rematlab.analysis.step_reading import StepReading
 from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
-from rematlab.spec.plan import Plan
 from rematlab.spec.units import format_bytes
 
 # Nine in ten estimates of memory are within this of the compiler's figure; see docs/estimate.md.
@@ -48,7 +47,7 @@ def _counted_plain(plain: Cell) -> _Counted:
 
 
 def _speed(cell: Cell, own: _Counted, computed: Cell, ignored: list[str]) -> Row:
-    none = Plan.named("none")
+    none = plain_plan(cell.plan)
     plain = own if cell.plan == none else _counted_plain(cell.replace(plan=none))
     tokens = 0 if "seq_len" in ignored else cell.batch_size * (cell.seq_len or 0)
     return {

@@ -1,6 +1,6 @@
 """Why the layouts that came nearest to the winner lost."""
 
-from rematlab.planner.layouts.option import Option
+from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.search import TIE, LayoutSearch
 from rematlab.results.schema import TIME_PARTS
 from rematlab.spec.units import format_bytes
@@ -29,6 +29,15 @@ def _reason(option: Option, winner: Option) -> str:
     if not option.is_solved:
         return f"at least {loss}, even with nothing recomputed, mostly in {cause}"
     return f"{loss}, mostly in {cause}"
+
+
+def in_a_loop(looped: Estimate, unrolled: Estimate) -> str:
+    """The first runner-up of an unrolled answer."""
+    return (
+        f"{looped.cell.layout.describe()}, not unrolled ({looped.cell.plan.describe()}): "
+        f"{looped.step_s / unrolled.step_s - 1:.0%} slower, and quicker to compile. "
+        "Other layouts were not unrolled, and are compared with this one"
+    )
 
 
 def runners_up(search: LayoutSearch, winner: Option) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from rematlab.analysis.host_budget import host_budget_bytes
 from rematlab.analysis.program import Program
 from rematlab.planner.advice import nothing_fits
 from rematlab.planner.budget import budget_of
-from rematlab.planner.layouts.explain import runners_up
+from rematlab.planner.layouts.explain import in_a_loop, runners_up
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.search import TIE, LayoutSearch
 from rematlab.planner.layouts.unrolling import unrolled
@@ -74,7 +74,8 @@ def estimated_plan(cell: Cell, say: Say) -> Plan:
     leader = search.leader()
     if not (leader and leader.best):
         return _plan_of(cell, search.smallest().least)
-    return _plan_of(cell, unrolled(leader, leader.best) or leader.best)
+    faster = unrolled(leader, leader.best) if cell.chooses_layout else None
+    return _plan_of(cell, faster or leader.best)
 
 
 def _proof(option: Option, estimate: Estimate, number: int, say: Say) -> _Proof:
@@ -198,4 +199,7 @@ def cheapest(cell: Cell, say: Say, model: Model, limits: Limits) -> Planned:
     fewest = _fewest(search, proofs) if cell.chooses_devices else None
     answer = _unrolled_if_better(winner, proofs, say)
     found = with_notes(_planned(cell, answer, len(proofs)), answer.program.cell, model, limits)
-    return replace(found, fewest_devices=fewest, runners_up=runners_up(search, winner.option))
+    others = runners_up(search, winner.option)
+    if answer is not winner:
+        others = (in_a_loop(winner.estimate, answer.estimate), *others)
+    return replace(found, fewest_devices=fewest, runners_up=others)

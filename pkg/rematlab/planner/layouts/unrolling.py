@@ -36,7 +36,9 @@ def _estimates(option: Option, looped: Estimate) -> Iterator[Estimate]:
     redoes_no_matmul = looped.step_s <= (1 + TIE) * option.bound.step_s
     if redoes_no_matmul and plan.save != KEEP_ALL.save:
         fewest = microbatch_count(plan, examples)
-        counts = [count for count in range(fewest, examples + 1) if examples % count == 0]
+        # A user's examples may not be independent.
+        most = examples if option.workload.checks.built_in else fewest
+        counts = [count for count in range(fewest, most + 1) if examples % count == 0]
         for count in counts[:MICROBATCH_COUNTS]:
             found = estimate(Plan(save=KEEP_ALL.save, microbatches=count))
             yield found
