@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 
 from rematlab import Plan
@@ -102,5 +103,6 @@ def shortfalls(one, microbatches, shares):
     for share in shares:
         budget = min(peaks) + share * (max(peaks) - min(peaks))
         best = min(p.rating_s for p, peak in zip(every, peaks, strict=True) if peak <= budget)
-        found.append(searched(one, budget, search)[1].rating_s / best - 1)
+        own = searched(one, budget, search)[1]
+        found.append(own.rating_s / best - 1 if own else math.inf)
     return found
