@@ -1,6 +1,7 @@
 """`sharding: auto` and `devices: auto`."""
 
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import rematlab
 from rematlab import InputError, NothingFits, Plan, Unsupported
 from rematlab.analysis.estimate.step import abstract_model, abstract_program
 from rematlab.planner.layouts import proof
-from rematlab.planner.layouts.option import Estimate
+from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.space import device_counts, layouts_of
 from rematlab.planner.limits import NO_LIMITS
 from rematlab.planner.workload_search import WorkloadSearch
@@ -83,8 +84,35 @@ def test_more_devices_are_tried_once_the_compiler_refutes_the_fewest(monkeypatch
 
     monkeypatch.setattr(proof, "_proof", compiled)
     one = cell({"name": "mlp", "layers": 1}, devices="auto", **ON_TPUS)
-    proofs = proof._proofs(proof._searched(one, abstract_model(one), quiet, NO_LIMITS))
+    proofs = proof._first_proofs(proof._searched(one, abstract_model(one), quiet, NO_LIMITS))
     assert [(x.option.cell.devices, x.fits) for x in proofs] == [(1, False), (4, True)]
+
+
+def test_the_fewest_devices_are_compiled_beside_the_best_and_count_among_the_six(monkeypatch):
+    both = threading.Barrier(2, timeout=30)
+
+    def option(devices):
+        one = cell(WIDE, devices=devices, **ON_TPUS)
+        made = Option(one, abstract_model(one), NO_LIMITS, 2**30, is_streamed=False)
+        made.solve()
+        return made
+
+    def compile_traced(one):
+        both.wait()
+        return Estimate.of(abstract_program(one))
+
+    def every_compile_allowed(search, most):
+        both.wait()
+        return [None] * most
+
+    monkeypatch.setattr(proof, "Program", lambda one, _: SimpleNamespace(traced=one))
+    monkeypatch.setattr(proof, "compile_traced", compile_traced)
+    monkeypatch.setattr(proof, "_proofs", every_compile_allowed)
+    best, *_ = options = [option(8), option(4), option(1)]
+    search = SimpleNamespace(cell=best.cell, options=options, leader=lambda: best, say=quiet)
+    proofs = proof._first_proofs(search)
+    assert len(proofs) == 6
+    assert proofs[-1].fits and proofs[-1].compiled.cell.devices == 1
 
 
 def test_a_layout_that_cannot_run_the_policy_hides_none_that_can():

@@ -52,6 +52,15 @@ def _falling(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     return order[np.diff(least_s, prepend=math.inf) < -1e-12]
 
 
+def _may_win(tables: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For tables of bytes and seconds: which rows no smaller row of any table clearly beats."""
+    sizes, seconds, *_ = np.concatenate(tables).T
+    order = sizes.argsort(kind="stable")
+    kept = np.empty(len(order), bool)
+    kept[order] = seconds[order] <= np.minimum.accumulate(seconds[order]) + 1e-9
+    return np.split(kept, np.cumsum([len(table) for table in tables[:-1]], dtype=int))
+
+
 def best_ranges(
     costs: Sequence[Sequence[Point]], max_ranges: int = MAX_RANGES, host_bytes: float = math.inf
 ) -> list[Point]:
@@ -62,18 +71,24 @@ def best_ranges(
     """
     table = np.array([[(p.bytes, p.seconds, p.host_bytes) for p in row] for row in costs], float)
     options, depth, _ = table.shape
-    found = []
+    parts = []
     for cuts in (one for n in range(max_ranges) for one in combinations(range(1, depth), n)):
         spans = list(pairwise((0, *cuts, depth)))
         # A row for each way to give every range an option.
         ways = np.indices([options] * len(spans)).reshape(len(spans), -1).T
         totals = np.sum([table[:, a:b].sum(1)[ways[:, i]] for i, (a, b) in enumerate(spans)], 0)
         allowed = np.flatnonzero(totals[:, 2] <= host_bytes)
-        for index in allowed[_falling(totals[allowed, 0], totals[allowed, 1])]:
-            size, seconds, on_host = totals[index].tolist()
-            what = tuple((int(o), b - a) for o, (a, b) in zip(ways[index], spans, strict=True))
-            found.append(Point(size, seconds, what, on_host))
-    return pareto(found)
+        best = allowed[_falling(totals[allowed, 0], totals[allowed, 1])]
+        parts.append((totals[best], ways[best], [b - a for a, b in spans]))
+    # Most ways lose to one with other cuts, and are dropped before each becomes a Point.
+    may_win = _may_win([totals for totals, _, _ in parts])
+    return pareto(
+        Point(size, seconds, tuple(zip(way, lengths, strict=True)), on_host)
+        for (totals, ways, lengths), kept in zip(parts, may_win, strict=True)
+        for (size, seconds, on_host), way in zip(
+            totals[kept].tolist(), ways[kept].tolist(), strict=True
+        )
+    )
 
 
 def thinned(front: Sequence[Point], most: int) -> list[Point]:

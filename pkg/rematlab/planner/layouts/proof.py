@@ -1,5 +1,6 @@
 """Compiles the best few that the estimate found, until the best of them is seen to fit."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -78,12 +79,21 @@ def estimated_plan(cell: Cell, say: Say) -> Plan:
     return _plan_of(cell, faster or leader.best)
 
 
-def _proof(option: Option, estimate: Estimate, number: int, say: Say) -> _Proof:
+class _Begun(NamedTuple):
+    """A compile that another thread is working on."""
+
+    program: Program
+    compiled: Future[Compiled]
+
+
+def _proof(
+    option: Option, estimate: Estimate, number: int, say: Say, begun: _Begun | None = None
+) -> _Proof:
     cell = estimate.cell
     say(f"Compile {number}: {option.layout.describe()}; {cell.plan.describe()}")
     with heartbeat("compiling"):
-        program = Program(cell, option.workload)
-        compiled = compile_traced(program.traced)
+        program = begun.program if begun else Program(cell, option.workload)
+        compiled = begun.compiled.result() if begun else compile_traced(program.traced)
     fits = compiled.fits(budget_of(cell)) and (compiled.host_bytes or 0) <= host_budget_bytes(cell)
     on_host = (
         f", and {format_bytes(compiled.host_bytes)} on the host" if compiled.host_bytes else ""
@@ -104,14 +114,14 @@ def _relax(search: LayoutSearch, scale: float) -> None:
             option.solve()
 
 
-def _proofs(search: LayoutSearch) -> list[_Proof]:
+def _proofs(search: LayoutSearch, most: int) -> list[_Proof]:
     """Each compile corrects the estimate of its layout's memory, and a miss that of all others.
 
     Experts compile slowly, so their first plan leaves room for the estimate's error.
     """
     proofs: list[_Proof] = []
     caution = 1 + EXPERTS_MEMORY_ERROR * search.cell.has_experts
-    while len(proofs) < MAX_COMPILES:
+    while len(proofs) < most:
         option = search.leader()
         if option and not option.compiled and option.scale < caution:
             option.scale, cost = caution, option.cost
@@ -140,11 +150,33 @@ def _proofs(search: LayoutSearch) -> list[_Proof]:
     return proofs
 
 
+def _smaller(search: LayoutSearch, devices: int) -> list[Option]:
+    """Those that should fit on fewer devices than these, from the fewest."""
+    smaller = (option for option in search.options if option.best and option.cell.devices < devices)
+    return sorted(smaller, key=lambda one: (one.cell.devices, one.least.peak_bytes))
+
+
+def _first_proofs(search: LayoutSearch) -> list[_Proof]:
+    """Those of the best plan. Meanwhile, a second thread compiles for the fewest devices.
+
+    Only for a target: the compiler of a device that is here tunes on it, and needs it alone.
+    """
+    leader = search.leader()
+    smaller = _smaller(search, leader.cell.devices) if leader and search.cell.target else []
+    if not smaller:
+        return _proofs(search, MAX_COMPILES)
+    option, estimate = smaller[0], smaller[0].least
+    program = Program(estimate.cell, option.workload)
+    with ThreadPoolExecutor(1) as pool:
+        begun = _Begun(program, pool.submit(compile_traced, program.traced))
+        proofs = _proofs(search, MAX_COMPILES - 1)
+        return [*proofs, _proof(option, estimate, len(proofs) + 1, search.say, begun)]
+
+
 def _fewest(search: LayoutSearch, proofs: list[_Proof]) -> int:
     """The fewest devices that are seen to fit. It adds to the proofs, while compiles are left."""
     fewest = min(one.option.cell.devices for one in proofs if one.fits)
-    smaller = (option for option in search.options if option.best and option.cell.devices < fewest)
-    for option in sorted(smaller, key=lambda one: (one.cell.devices, one.least.peak_bytes)):
+    for option in _smaller(search, fewest):
         if len(proofs) < MAX_COMPILES and option.least.cell.plan not in option.compiled:
             proofs.append(_proof(option, option.least, len(proofs) + 1, search.say))
             if proofs[-1].fits:
@@ -187,7 +219,7 @@ def cheapest(cell: Cell, say: Say, model: Model, limits: Limits) -> Planned:
         NothingFits: With the least that was compiled.
     """
     search = _searched(cell, model, say, limits)
-    proofs = _proofs(search)
+    proofs = _first_proofs(search)
     fitting = [one for one in proofs if one.fits]
     if not fitting:
         least = min(proofs, key=lambda one: one.compiled.peak_bytes)
