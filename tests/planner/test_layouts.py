@@ -77,7 +77,7 @@ def test_a_plan_that_the_compiler_refutes_is_never_returned(monkeypatch):
 
 
 def test_more_devices_are_tried_once_the_compiler_refutes_the_fewest(monkeypatch):
-    def compiled(option, estimate, number, say):
+    def compiled(option, estimate, *_):
         peak = estimate.peak_bytes if option.cell.devices > 1 else 2**50
         option.compiled[estimate.cell.plan] = peak if peak < 2**50 else None
         return proof._Proof(option, estimate, None, SimpleNamespace(peak_bytes=peak), peak < 2**50)
@@ -88,31 +88,41 @@ def test_more_devices_are_tried_once_the_compiler_refutes_the_fewest(monkeypatch
     assert [(x.option.cell.devices, x.fits) for x in proofs] == [(1, False), (4, True)]
 
 
-def test_the_fewest_devices_are_compiled_beside_the_best_and_count_among_the_six(monkeypatch):
-    both = threading.Barrier(2, timeout=30)
+@pytest.mark.parametrize(
+    ("counts", "fitting", "expected"),
+    [
+        ([8, 4, 1], {8, 4, 1}, [8, 1]),
+        # The fewest become the leader, and are not compiled again.
+        ([8, 1], {1}, [8, 1]),
+        ([256, 128, 64, 32, 16, 8, 1], {1}, [256, 128, 64, 32, 16, 1]),
+    ],
+)
+def test_the_fewest_devices_are_compiled_beside_the_best_and_count_among_the_six(
+    monkeypatch, counts, fitting, expected
+):
+    both, compiled = threading.Barrier(2, timeout=30), []
 
-    def option(devices):
-        one = cell(WIDE, devices=devices, **ON_TPUS)
-        made = Option(one, abstract_model(one), NO_LIMITS, 2**30, is_streamed=False)
-        made.solve()
-        return made
+    def compile_(program):
+        compiled.append(devices := program.cell.devices)
+        if devices in (counts[0], 1):
+            both.wait()
+        return SimpleNamespace(peak_bytes=2**20, host_bytes=0, fits=lambda _: devices in fitting)
 
-    def compile_traced(one):
-        both.wait()
-        return Estimate.of(abstract_program(one))
+    def program(one, _):
+        traced = SimpleNamespace(cell=one, lower=lambda: traced)
+        return SimpleNamespace(traced=traced)
 
-    def every_compile_allowed(search, most):
-        both.wait()
-        return [None] * most
-
-    monkeypatch.setattr(proof, "Program", lambda one, _: SimpleNamespace(traced=one))
-    monkeypatch.setattr(proof, "compile_traced", compile_traced)
-    monkeypatch.setattr(proof, "_proofs", every_compile_allowed)
-    best, *_ = options = [option(8), option(4), option(1)]
-    search = SimpleNamespace(cell=best.cell, options=options, leader=lambda: best, say=quiet)
-    proofs = proof._first_proofs(search)
-    assert len(proofs) == 6
-    assert proofs[-1].fits and proofs[-1].compiled.cell.devices == 1
+    monkeypatch.setattr(proof, "Program", program)
+    monkeypatch.setattr(proof, "compile_traced", compile_)
+    monkeypatch.setattr(proof, "compile_lowered", compile_)
+    cells = [cell({"name": "mlp", "layers": 1}, devices=n, **ON_TPUS) for n in counts]
+    options = [Option(x, abstract_model(x), NO_LIMITS, 2**30, is_streamed=False) for x in cells]
+    for option in options:
+        option.solve()
+    search = SimpleNamespace(cell=cells[0], options=options, say=quiet, run=lambda _: None)
+    search.leader = lambda: next((one for one in options if one.best), None)
+    assert [x.option.cell.devices for x in proof._first_proofs(search)] == expected
+    assert sorted(compiled) == sorted(expected)
 
 
 def test_a_layout_that_cannot_run_the_policy_hides_none_that_can():

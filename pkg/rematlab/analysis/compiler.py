@@ -119,7 +119,12 @@ def _compile(lowered: jax.stages.Lowered, options: dict[str, str | bool]) -> jax
 
 
 def compile_traced(traced: jax.stages.Traced, *, run_once: bool = False) -> Compiled:
-    """Lower and compile, timing the compiler alone.
+    """Lower, and then `compile_lowered`."""
+    return compile_lowered(traced.lower(), run_once=run_once)
+
+
+def compile_lowered(lowered: jax.stages.Lowered, *, run_once: bool = False) -> Compiled:
+    """Compile, timing the compiler.
 
     A program that is too large for its compiler is a result, which does not fit. A TPU's compiler
     names the size. A GPU's fails while it tunes kernels, so the size is that of an untuned program.
@@ -130,7 +135,6 @@ def compile_traced(traced: jax.stages.Traced, *, run_once: bool = False) -> Comp
             program is good enough to run.
     """
     options = _QUICKLY if run_once and jax.default_backend() == "cpu" else {}
-    lowered = traced.lower()
     start = time.perf_counter()
     refusal = None
     try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rematlab.analysis.any_program import Model
 from rematlab.analysis.cell import estimated_s
-from rematlab.analysis.compiler import Compiled, compile_traced
+from rematlab.analysis.compiler import Compiled, compile_lowered, compile_traced
 from rematlab.analysis.environment import capacity_bytes
 from rematlab.analysis.estimate.row import EXPERTS_MEMORY_ERROR
 from rematlab.analysis.estimate.step import abstract_model
@@ -82,6 +82,8 @@ def estimated_plan(cell: Cell, say: Say) -> Plan:
 class _Begun(NamedTuple):
     """A compile that another thread is working on."""
 
+    option: Option
+    estimate: Estimate
     program: Program
     compiled: Future[Compiled]
 
@@ -114,14 +116,15 @@ def _relax(search: LayoutSearch, scale: float) -> None:
             option.solve()
 
 
-def _proofs(search: LayoutSearch, most: int) -> list[_Proof]:
+def _proofs(search: LayoutSearch, begun: _Begun | None = None) -> list[_Proof]:
     """Each compile corrects the estimate of its layout's memory, and a miss that of all others.
 
     Experts compile slowly, so their first plan leaves room for the estimate's error.
+    A compile that has `begun` counts as one. If no leader asks for it, it comes last.
     """
     proofs: list[_Proof] = []
     caution = 1 + EXPERTS_MEMORY_ERROR * search.cell.has_experts
-    while len(proofs) < most:
+    while len(proofs) + bool(begun) < MAX_COMPILES:
         option = search.leader()
         if option and not option.compiled and option.scale < caution:
             option.scale, cost = caution, option.cost
@@ -135,7 +138,10 @@ def _proofs(search: LayoutSearch, most: int) -> list[_Proof]:
         is_worth_it = not proven or option.cost * (1 + TIE) < proven
         if estimate.cell.plan in option.compiled or not is_worth_it:
             break
-        proofs.append(proof := _proof(option, estimate, len(proofs) + 1, search.say))
+        is_begun = begun and begun.estimate.cell == estimate.cell
+        proof = _proof(option, estimate, len(proofs) + 1, search.say, begun if is_begun else None)
+        proofs.append(proof)
+        begun = None if is_begun else begun
         option.scale = proof.compiled.peak_bytes / estimate.peak_bytes
         if len(proofs) == 1:
             caution = max(option.scale, 1)
@@ -147,6 +153,10 @@ def _proofs(search: LayoutSearch, most: int) -> list[_Proof]:
             option.solve()
         if not proof.fits:
             search.run(RIVALS_AFTER_A_MISS)
+    if begun:
+        proofs.append(_proof(begun.option, begun.estimate, len(proofs) + 1, search.say, begun))
+        if proofs[-1].fits and not begun.option.best:
+            begun.option.best = begun.estimate
     return proofs
 
 
@@ -164,13 +174,15 @@ def _first_proofs(search: LayoutSearch) -> list[_Proof]:
     leader = search.leader()
     smaller = _smaller(search, leader.cell.devices) if leader and search.cell.target else []
     if not smaller:
-        return _proofs(search, MAX_COMPILES)
+        return _proofs(search)
     option, estimate = smaller[0], smaller[0].least
-    program = Program(estimate.cell, option.workload)
+    with heartbeat("compiling"):
+        program = Program(estimate.cell, option.workload)
+        # Lowering reads JAX's settings, and another thread would not have the caller's.
+        lowered = program.traced.lower()
     with ThreadPoolExecutor(1) as pool:
-        begun = _Begun(program, pool.submit(compile_traced, program.traced))
-        proofs = _proofs(search, MAX_COMPILES - 1)
-        return [*proofs, _proof(option, estimate, len(proofs) + 1, search.say, begun)]
+        compiled = pool.submit(compile_lowered, lowered)
+        return _proofs(search, _Begun(option, estimate, program, compiled))
 
 
 def _fewest(search: LayoutSearch, proofs: list[_Proof]) -> int:
