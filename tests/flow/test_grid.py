@@ -79,6 +79,12 @@ def test_large_checks_and_timed_jobs_run_alone_and_others_share_the_gpus(monkeyp
     assert [Host().share(stage, small) for stage in ("compile", "time")] == [333, WHOLE_HOST]
 
 
+@pytest.mark.parametrize(("devices", "gib"), [(8, 4), ("auto", 8)])
+def test_a_search_for_the_device_count_asks_for_the_memory_of_two_compiles(devices, gib):
+    request = Cluster(Options()).request("plan", cell(target="h100", devices=devices), [], 1, False)
+    assert request["mem_mb"] == gib * 1024
+
+
 def test_a_clusters_job_asks_for_what_its_cell_needs_and_more_on_retry(tmp_path):
     row = {
         "status": "compiled",

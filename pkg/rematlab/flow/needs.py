@@ -41,6 +41,11 @@ def _plain_step_bytes(cell: Cell) -> float:
     return 4 * (model.layers * values + logits)
 
 
+def _compiler_bytes(stage: str, cell: Cell) -> int:
+    """A search for the device count runs two compiles at once."""
+    return 4 * PROCESS_BYTES * (2 if stage == "plan" and cell.chooses_devices else 1)
+
+
 class Host:
     """The machine that Snakemake runs on, when it runs the jobs too."""
 
@@ -52,7 +57,7 @@ class Host:
     def share(self, stage: str, cell: Cell) -> int:
         """Timed work takes it all. Other work takes its part of the memory and of the GPUs."""
         if cell.target:
-            part = 4 * PROCESS_BYTES / self._memory_bytes
+            part = _compiler_bytes(stage, cell) / self._memory_bytes
         elif STAGES[stage].needs_host_alone(cell):
             part = 1
         elif self._accelerator:
@@ -91,7 +96,8 @@ class Cluster:
         here = not (cell.target or skipped)
         gpus = cell.per_host if here and self._options.cluster_gpus else 0
         nodes = cell.hosts if here else 1
-        size_bytes, minutes = 4 * PROCESS_BYTES, COMPILE_MINUTES * (4 if stage == "plan" else 1)
+        size_bytes = _compiler_bytes(stage, cell)
+        minutes = COMPILE_MINUTES * (4 if stage == "plan" else 1)
         if skipped:
             size_bytes, minutes = PROCESS_BYTES, START_MINUTES
         elif stage == "estimate" and not cell.needs_search:
