@@ -7,7 +7,6 @@ import pytest
 
 from tests.release.interface import describe
 
-RELEASED = json.loads((Path(__file__).parent / "v1/interface.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -16,10 +15,15 @@ def today():
     return describe()
 
 
-def test_no_name_flag_key_or_column_is_gone(today):
+@pytest.fixture(params=["v1", "v2"])
+def released(request):
+    return json.loads((Path(__file__).parent / request.param / "interface.json").read_text())
+
+
+def test_no_name_flag_key_or_column_is_gone(released, today):
     gone = {
         kind: missing
-        for kind, names in RELEASED["names"].items()
+        for kind, names in released["names"].items()
         if (missing := set(names) - set(today["names"][kind]))
     }
     assert not gone
@@ -39,10 +43,10 @@ def breaks(released, now):
             yield f"{name} is new and required"
 
 
-def test_every_call_still_fits(today):
+def test_every_call_still_fits(released, today):
     broken = {
         name: found
-        for name, parameters in RELEASED["signatures"].items()
+        for name, parameters in released["signatures"].items()
         if (found := list(breaks(parameters, today["signatures"][name])))
     }
     assert not broken

@@ -1,4 +1,4 @@
-"""What users stored with a release still opens. The expected values are that release's own."""
+"""What users stored with the first release still opens. The expected values are its own."""
 
 import json
 import shutil

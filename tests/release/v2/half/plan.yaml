@@ -1,0 +1,3 @@
+version: 1
+name: fused_update
+fused_update: true

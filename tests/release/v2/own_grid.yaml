@@ -1,0 +1,7 @@
+batch_size: 512
+measure: false
+models:
+- own.py:model
+policies:
+- none
+- segments.yaml

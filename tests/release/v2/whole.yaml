@@ -1,0 +1,10 @@
+batch_size: 4
+data: pages.jsonl
+eval_batches: 1
+held_out: 0.25
+init: hf:example/tiny
+learning_rate: 0.05
+model: hf:example/tiny
+optimizer: adamw
+seq_len: 24
+steps: 3
