@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -10,6 +11,8 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.core import physical_aval
+from jax._src.interpreters.partial_eval import lower_jaxpr2
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
@@ -29,10 +32,18 @@ ELEMENTWISE = frozenset(
         *("one_minus_square", "polynomial", "bessel_i0e", "bessel_i1e", "polygamma"),
     }
 )
-# These run their one body once, on their operands.
-CALLS = frozenset(
-    {"jit", "closed_call", "checkpoint", "remat", "remat2", "custom_jvp_call", "custom_vjp_call"}
+# Factorizations, solves and transforms, which cost far more than reading their operands.
+LINEAR_ALGEBRA = frozenset(
+    {
+        *("cholesky", "cholesky_update", "eig", "eigh", "fft", "geqp3", "geqrf", "hessenberg"),
+        *("householder_product", "lu", "ormqr", "qr", "schur", "svd", "symmetric_product"),
+        *("triangular_solve", "tridiagonal", "tridiagonal_solve"),
+    }
 )
+# Calls with no rule of their own for derivatives. JAX 0.11.2 names `closed_call` `eval_jaxpr`.
+PLAIN_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr"})
+# These run their one body once, on their operands.
+CALLS = PLAIN_CALLS | {"checkpoint", "remat", "remat2", "custom_jvp_call", "custom_vjp_call"}
 CONTROL_FLOW = ("scan", "while", "cond")
 # JAX wraps a saved value in these, between the operation that made it and the pullback.
 WRAPPERS = ("reduce_precision", "device_put", "optimization_barrier")
@@ -47,10 +58,63 @@ def type_of(atom: Atom) -> ShapedArray:
     return cast(ShapedArray, atom.aval)
 
 
+def element_bytes(dtype: Any) -> float:
+    """What one element takes on a device, for any dtype. XLA packs those of under a byte."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        stored = physical_aval(ShapedArray((), dtype))
+        return stored.size * element_bytes(stored.dtype)
+    if dtype in (jax.dtypes.float0, np.bool_):
+        return np.dtype(dtype).itemsize
+    return jax.dtypes.itemsize_bits(dtype) / 8
+
+
+def array_bytes(array: jax.Array | jax.ShapeDtypeStruct | ShapedArray) -> int:
+    """The size of an array of this shape and dtype."""
+    return math.ceil(math.prod(array.shape) * element_bytes(array.dtype))
+
+
 def size_bytes(atom: Atom) -> int:
     """The size of an atom, which is 0 if it is no array."""
-    aval = atom.aval
-    return aval.size * aval.dtype.itemsize if isinstance(aval, ShapedArray) else 0
+    return array_bytes(atom.aval) if isinstance(atom.aval, ShapedArray) else 0
+
+
+def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """What the compiler is given: no equation that is not needed, and no high-level primitive.
+
+    Those hide their bodies. Under `jax_remat3`, all recomputation is in them.
+    """
+    closed = lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
+    return ClosedJaxpr(dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], closed.consts)
+
+
+def _constants(closed: ClosedJaxpr) -> Iterator[tuple[Atom, Any]]:
+    """The constants that are read, at any depth, each with its value."""
+    jaxpr = closed.jaxpr
+    values = dict(zip(jaxpr.constvars, closed.consts, strict=False))
+    for atom in itertools.chain(jaxpr.outvars, *(one.invars for one in jaxpr.eqns)):
+        if isinstance(atom, Literal):
+            yield atom, atom.val
+        elif atom in values:
+            yield atom, values[atom]
+    for equation in jaxpr.eqns:
+        for body in bodies(equation):
+            yield from _constants(body)
+
+
+def closed_over_bytes(closed: ClosedJaxpr) -> int:
+    """Of the arrays that a function closes over and needs, each once however often it is read.
+
+    The tiny ones that JAX writes into the program's code do not count.
+    """
+
+    def identity(value: Any) -> object:
+        # Each trace wraps a NumPy array anew.
+        return id(value) if isinstance(value, jax.Array) else np.asarray(value).ctypes.data
+
+    tiny_bytes = jax.config.values["jax_embedded_constants_max_bytes"]
+    sizes = ((size_bytes(atom), value) for atom, value in _constants(without_dead_code(closed)))
+    distinct = {(size, identity(value)) for size, value in sizes if size > tiny_bytes}
+    return sum(size for size, _ in distinct)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -93,7 +157,7 @@ def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
 
     def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
         pairs = zip(outer, inner, strict=True)
-        return sum(type_of(a).ndim == type_of(b).ndim for a, b in pairs)
+        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in pairs)
 
     carried = unstacked(scan.outvars, body.outvars)
     return unstacked(scan.invars, body.invars) - carried, carried

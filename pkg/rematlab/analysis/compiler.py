@@ -5,10 +5,12 @@ import re
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import jax
 
+from rematlab.jaxprs import closed_over_bytes
 from rematlab.runtime import host
 from rematlab.runtime.exhaustion import is_out_of_memory, memory_reason
 from rematlab.runtime.xla_log import without_size_lines
@@ -24,10 +26,14 @@ _OLD_EMITTERS = "xla_cpu_use_fusion_emitters"
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0, _OLD_EMITTERS: False}
 # A GPU's compiler times kernels on operands of their real size, unless it is told not to.
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+_WITHOUT_REMATERIALIZATION: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class MemoryStats(Protocol):
-    """XLA's account of a program's bytes on one device. Each also exists as `host_...`."""
+    """XLA's account of a program's bytes on one device. Each also exists as `host_...`.
+
+    The arrays that a program closes over are among its arguments.
+    """
 
     argument_size_in_bytes: int
     output_size_in_bytes: int
@@ -118,27 +124,51 @@ def _compile(lowered: jax.stages.Lowered, options: dict[str, str | bool]) -> jax
         return lowered.compile({k: value for k, value in options.items() if k != _OLD_EMITTERS})
 
 
-def compile_traced(traced: jax.stages.Traced, *, run_once: bool = False) -> Compiled:
+def embedded_bytes(traced: jax.stages.Traced) -> int:
+    """Of the closed-over arrays that JAX puts into the program, where XLA's account omits them.
+
+    From 0.12 on, JAX passes them as arguments by default.
+    """
+    are_arguments = jax.config.values["jax_use_simplified_jaxpr_constants"]
+    return 0 if are_arguments else closed_over_bytes(traced.jaxpr)
+
+
+def _with_embedded(stats: MemoryStats, size: int) -> MemoryStats:
+    sizes = {name: getattr(stats, name) for name in dir(stats) if name.endswith("_size_in_bytes")}
+    sizes["argument_size_in_bytes"] += size
+    return SimpleNamespace(**sizes)
+
+
+def compile_traced(traced: jax.stages.Traced, **choices: bool) -> Compiled:
     """Lower, and then `compile_lowered`."""
-    return compile_lowered(traced.lower(), run_once=run_once)
+    return compile_lowered(traced.lower(), embedded_bytes(traced), **choices)
 
 
-def compile_lowered(lowered: jax.stages.Lowered, *, run_once: bool = False) -> Compiled:
+def compile_lowered(
+    lowered: jax.stages.Lowered,
+    embedded: int = 0,
+    *,
+    run_once: bool = False,
+    xla_recomputes: bool = True,
+) -> Compiled:
     """Compile, timing the compiler.
 
     A program that is too large for its compiler is a result, which does not fit. A TPU's compiler
     names the size. A GPU's fails while it tunes kernels, so the size is that of an untuned program.
 
     Args:
+        embedded: The program's `embedded_bytes`.
         run_once: The program will not be timed, and its memory is no result. A CPU's compiler then
             leaves its machine code unoptimized, which is several times quicker. A GPU's untuned
             program is good enough to run.
+        xla_recomputes: Whether XLA may recompute by itself, as it does near the device's limit.
     """
     options = _QUICKLY if run_once and jax.default_backend() == "cpu" else {}
+    always = {} if xla_recomputes else _WITHOUT_REMATERIALIZATION
     start = time.perf_counter()
     refusal = None
     try:
-        executable = _compile(lowered, options)
+        executable = _compile(lowered, options | always)
     except jax.errors.JaxRuntimeError as error:
         if _HOST_IN_INNER_LOOP.search(str(error)):
             raise Unsupported(
@@ -151,9 +181,10 @@ def compile_lowered(lowered: jax.stages.Lowered, *, run_once: bool = False) -> C
             return Compiled(needed, time.perf_counter() - start, refusal=refusal)
         if not (is_out_of_memory(error) and jax.default_backend() == "gpu"):
             raise
-        executable = _compile(lowered, _UNTUNED)
+        executable = _compile(lowered, _UNTUNED | always)
     seconds, stats = time.perf_counter() - start, executable.memory_analysis()
     assert stats is not None
+    stats = _with_embedded(stats, embedded) if embedded else stats
     if refusal and not run_once:
         # Its time would not be the step's, and a plain `jax.jit` of the step would fail.
         return Compiled(peak_bytes(stats), seconds, refusal=refusal)

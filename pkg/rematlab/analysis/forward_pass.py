@@ -10,20 +10,19 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from rematlab.analysis.callers import Frame, frames_of, line_of, module_of
-from rematlab.analysis.flops import Uncountable, matmul_flops
+from rematlab.analysis.flops import Uncountable, equation_flops, manual_devices
 from rematlab.analysis.residuals import name_and_source, tensor_row
 from rematlab.jaxprs import (
     CALLS,
     WRAPPERS,
     Atom,
+    array_bytes,
     bodies,
     equations,
     scan_counts,
     size_bytes,
     type_of,
-    with_parts,
 )
-from rematlab.remat.trees import tree_bytes
 from rematlab.results.store import Row
 
 
@@ -111,7 +110,7 @@ class ForwardPass:
     def kept_bytes(self, tensor: Tensor) -> int:
         """The size of one of `kept`."""
         aval, count = self.kept[tensor]
-        return count * tree_bytes(aval)
+        return count * array_bytes(aval)
 
     def saved(self) -> list[Row]:
         """A row for each of `kept`, largest first."""
@@ -141,7 +140,7 @@ class ForwardPass:
             elif equation.primitive.name in WRAPPERS:
                 outputs = inputs
             else:
-                outputs = self._forward(jaxpr, equation, inputs, place)
+                outputs = self._forward(equation, inputs, place)
             known.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -150,9 +149,7 @@ class ForwardPass:
             if tensor.phase is Phase.FORWARD and size_bytes(atom) and type_of(atom).shape:
                 self.kept.setdefault(tensor, (type_of(atom), place.devices))
 
-    def _forward(
-        self, jaxpr: Jaxpr, equation: JaxprEqn, inputs: list[Tensor], place: _Place
-    ) -> list[Tensor]:
+    def _forward(self, equation: JaxprEqn, inputs: list[Tensor], place: _Place) -> list[Tensor]:
         name, inner = equation.primitive.name, [body.jaxpr for body in bodies(equation)]
         operation = Operation(equation, place.within, place.runs, place.copies)
         inside = replace(place, within=operation)
@@ -161,14 +158,14 @@ class ForwardPass:
         if name == "scan":
             return self._scan(operation, inputs, inside)
         if name == "shard_map":
-            size = equation.params["mesh"].size
+            size = manual_devices(equation)
             counts = (size * count for count in (place.runs, place.copies, place.devices))
             return self._walk(inner[0], inputs, _Place(operation, *counts))
         for body in inner:
             if any(map(_is_backward, equations(body))):
                 self._walk(body, [None] * len(body.invars), inside)
         with contextlib.suppress(Uncountable):
-            operation.flops = place.runs * matmul_flops(with_parts(jaxpr, [], [equation], []))
+            operation.flops = place.runs * equation_flops(equation)
         operation.inputs = inputs
         operation.outputs = _made(equation, Phase.FORWARD, place.copies, operation)
         for tensor in inputs:

@@ -9,9 +9,8 @@ from jax.core import ShapedArray
 
 from rematlab.absent_platform import tracing_for
 from rematlab.analysis.absent import devices_of
-from rematlab.jaxprs import equations
+from rematlab.jaxprs import array_bytes, equations
 from rematlab.models.build import workload_of
-from rematlab.remat.trees import tree_bytes
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
@@ -30,7 +29,7 @@ def check_sizes(traced: jax.stages.Traced) -> None:
     jaxpr = traced.jaxpr.jaxpr
     made = (var for equation in equations(jaxpr) for var in equation.outvars)
     for tensor in (var.aval for var in (*jaxpr.invars, *made)):
-        if isinstance(tensor, ShapedArray) and tree_bytes(tensor) > MAX_TENSOR_BYTES:
+        if isinstance(tensor, ShapedArray) and array_bytes(tensor) > MAX_TENSOR_BYTES:
             raise Unsupported(
                 f"the step has a tensor of shape {list(tensor.shape)}, over the limit of "
                 f"{format_bytes(MAX_TENSOR_BYTES)}. Lower batch_size, seq_len or the model's sizes"

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 from rematlab.analysis.estimate.graph import Graph
 from rematlab.analysis.on_device import Group, Specs, local_shape
 from rematlab.analysis.program import Program
-from rematlab.jaxprs import WRAPPERS, bodies, equations, names_on, source_line, type_of
+from rematlab.jaxprs import WRAPPERS, array_bytes, bodies, equations, names_on, source_line, type_of
 from rematlab.remat.layer import Recording
 from rematlab.remat.policy import checkpointed
 from rematlab.remat.rewrite import DOT_NAME, with_numbered_dots
@@ -34,7 +34,7 @@ def tensor_row(name: str, source: str, aval: ShapedArray | jax.ShapeDtypeStruct,
         "shape": f"[{', '.join(map(str, aval.shape))}]",
         "dtype": str(aval.dtype),
         "count": count,
-        "bytes": count * tree_bytes(aval),
+        "bytes": count * array_bytes(aval),
         "memory": "host"
         if getattr(aval, "memory_space", None) == jax.memory.Space.Host
         else "device",

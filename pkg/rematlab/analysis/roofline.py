@@ -109,7 +109,8 @@ def launch_s(launch: Launch, rates: Rates) -> float:
     traffic_s = launch.bytes / rates.memory_bandwidth
     if not (matmul := launch.matmul):
         return traffic_s + rates.launch_s
-    rate = rates.flops.get(matmul.element_bytes, rates.flops[4])
+    # No rate is known for elements of under 16 bits or over 32, so they get the nearest.
+    rate = rates.flops.get(max(round(matmul.element_bytes), 2), rates.flops[4])
     flops_s = _padded_flops(matmul, rates.tile) / rate
     if launch.is_gpu_attention:
         return max(flops_s / rates.shares.gpu_attention, traffic_s)

@@ -25,11 +25,17 @@ from rematlab.analysis.estimate.matmuls import matmul_of
 
 _VIEWS = {
     *("reshape", "squeeze", "transpose", "sharding_constraint", "reduce_precision", "copy"),
-    *("slice", "dynamic_slice", "split", "unstack", READ_STEP),
+    *("slice", "dynamic_slice", "split", "unstack", "get", "freeze", READ_STEP),
 }
 _REDUCTIONS = ("reduce_", "arg", "cum", "sort", "top_k", "gather")
-# How often a ring passes the tensor around.
-_COLLECTIVES = {"psum": 2, "psum_invariant": 2, "all_gather": 1, "reduce_scatter": 1, "ppermute": 1}
+# These work in their operands' buffers, and a ring passes the tensor around twice.
+_ALL_REDUCES = {"psum", "psum_invariant", "unreduced_psum", "pmax", "pmin"}
+# These fill new buffers, in one pass.
+_RING_PASSES = {
+    *("all_gather", "all_gather_invariant", "all_gather_reduced", "ppermute"),
+    *("reduce_scatter", "unreduced_reduce_scatter"),
+}
+_REF_WRITES = ("swap", "addupdate")
 SCALAR_BYTES = 64
 # A result with several readers is stored, if its sources are so many times its size.
 STORE_ABOVE = 1.6
@@ -129,16 +135,18 @@ class _Fuser:
 
     def _operation(self, operation: Operation) -> Kernel | None:
         name, inputs, outputs, scope, params, flops = operation
-        if flops:
+        if flops and (inputs or outputs):
             if not (self._is_tpu and name == "dot_general"):
                 self.store(inputs, scope)
             matmul, summed = matmul_of(operation)
             return self._kernel(operation, summed)._replace(matmul=matmul)
-        if name in _COLLECTIVES:
+        if name in _ALL_REDUCES or name in _RING_PASSES:
             self.store(inputs, scope)
             split = split_over(params.get("axes", params.get("axis_name")), self._mesh)
             size = max(sum(one.bytes for one in side) for side in (inputs, outputs))
-            exchange = Exchange(split, size, _COLLECTIVES[name])
+            if name in _RING_PASSES:
+                return self._kernel(operation)._replace(bytes=0, exchanges=(Exchange(split, size),))
+            exchange = Exchange(split, size, 2)
             self._values.update(zip(outputs, map(self.value, inputs), strict=True))
             return Kernel(list(self._sources(inputs)), [], 0, scope, exchanges=(exchange,))
         if name == "all_to_all":
@@ -152,6 +160,9 @@ class _Fuser:
             for before, after in zip(inputs, outputs, strict=True):
                 self._move(before, after, scope)
             return None
+        if name in _REF_WRITES:
+            self._fuse(operation._replace(name="slice"))
+            return self._update(operation._replace(outputs=[]))
         if name in (WRITE_STEP, "dynamic_update_slice") or name.startswith("scatter"):
             return self._update(operation)
         if name.startswith(_REDUCTIONS) and name not in _VIEWS:
@@ -265,16 +276,21 @@ def _read_from_outside(loop: Loop) -> list[Tensor]:
     return read
 
 
-def fused(graph: Graph, *, is_tpu: bool = False, donated: Sequence[bool] = ()) -> Fused:
+def fused(
+    graph: Graph, *, is_tpu: bool = False, donated: Sequence[bool] = (), constant_bytes: int = 0
+) -> Fused:
     """The kernels of a program.
 
     Args:
         donated: For each argument, whether a result of its size may take its place.
+        constant_bytes: What the graph's constants take, of which several may be one array.
     """
     fuser = _Fuser(graph, is_tpu)
     arguments = [buffer for one in graph.inputs for buffer in fuser.value(one).sources]
-    for buffer in arguments:
-        buffer.is_argument = True
+    for tensor in (*graph.inputs, *graph.constants):
+        for buffer in fuser.value(tensor).sources:
+            buffer.is_argument = True
+    arguments.append(Buffer(constant_bytes))
     fuser.run(graph.body)
     fuser.store(graph.outputs, "")
     for tensor in graph.outputs:

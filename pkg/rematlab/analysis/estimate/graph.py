@@ -12,8 +12,15 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jax.sharding import NamedSharding
 
 from rematlab.analysis.estimate.dimensions import Dimension, Shape, Split, parts, placed, ties
-from rematlab.analysis.flops import Uncountable, branch_shares, matmul_flops, own_flops, trips
-from rematlab.jaxprs import Atom, scan_counts
+from rematlab.analysis.flops import (
+    Uncountable,
+    branch_shares,
+    equation_flops,
+    is_opaque,
+    matmul_flops,
+    trips,
+)
+from rematlab.jaxprs import Atom, element_bytes, scan_counts
 
 # Operations that no jaxpr has. The first moves a tensor to another split.
 RESHARD, READ_STEP, WRITE_STEP = "reshard", "read_step", "write_step"
@@ -25,7 +32,7 @@ class Tensor:
     """One value of the program. Its size is known once the whole graph is built."""
 
     shape: Shape
-    element_bytes: int
+    element_bytes: float
     on_host: bool
     readers: int = 0
 
@@ -37,7 +44,8 @@ class Tensor:
     @functools.cached_property
     def bytes(self) -> int:
         """On one device."""
-        return math.prod(one.size for one in self.shape) * self.element_bytes // parts(self.split)
+        whole = math.ceil(math.prod(one.size for one in self.shape) * self.element_bytes)
+        return whole // parts(self.split)
 
 
 class Operation(NamedTuple):
@@ -72,20 +80,22 @@ class Loop:
 
 
 class Graph(NamedTuple):
-    """A whole program, with the sizes of its mesh's axes."""
+    """A whole program, with the sizes of its mesh's axes and the arrays that it closes over."""
 
     inputs: list[Tensor]
     body: list[Operation | Loop]
     outputs: list[Tensor]
     mesh: dict[str, int]
+    constants: list[Tensor]
 
 
 def _tensor(atom: Atom, shape: Shape | None = None) -> Tensor:
-    aval = atom.aval
+    # A ref takes the memory of the array in it.
+    aval = getattr(atom.aval, "inner_aval", atom.aval)
     if not isinstance(aval, ShapedArray):
         return Tensor((), 0, False)
     shape = tuple(map(Dimension, aval.shape)) if shape is None else shape
-    return Tensor(shape, aval.dtype.itemsize, aval.memory_space == jax.memory.Space.Host)
+    return Tensor(shape, element_bytes(aval.dtype), aval.memory_space == jax.memory.Space.Host)
 
 
 def _placed(atom: Atom, spec: jax.P, mesh: Any) -> Tensor:
@@ -103,13 +113,29 @@ def _is_call(equation: JaxprEqn, body: Jaxpr) -> bool:
     def shapes(atoms: Sequence[Atom]) -> list[object]:
         return [getattr(atom.aval, "shape", None) for atom in atoms]
 
-    return shapes(body.outvars) == shapes(equation.outvars)
+    ends = (body.invars, equation.invars), (body.outvars, equation.outvars)
+    return all(shapes(inner) == shapes(outer) for inner, outer in ends)
+
+
+def _flops_of_kernel(equation: JaxprEqn) -> float:
+    """Those of an equation that is not opened, with all that its jaxprs hold."""
+    name = equation.primitive.name
+    if name.endswith("_callback") and equation.outvars:
+        raise Uncountable(f"cannot count the time that the step waits for its {name}")
+    return equation_flops(equation)
+
+
+def _trips_of_while(equation: JaxprEqn) -> float:
+    """A loop on scalars alone takes next to no time, however often it runs."""
+    has_tensors = any(getattr(atom.aval, "shape", ()) for atom in equation.invars)
+    return trips(equation) if has_tensors else 1
 
 
 class _Builder:
     def __init__(self, is_split: bool, at_least: bool) -> None:
         self._is_split, self._at_least = is_split, at_least
         self.body: list[Operation | Loop] = []
+        self.constants: list[Tensor] = []
 
     def _counted(self, count: Callable[[_Counted], float], what: _Counted) -> float:
         try:
@@ -127,7 +153,9 @@ class _Builder:
 
     def run(self, jaxpr: Jaxpr, inputs: Sequence[Tensor], scope: str) -> list[Tensor]:
         """Add a jaxpr's operations, and return its results."""
-        known = dict(zip(jaxpr.invars, inputs, strict=False))
+        known = {var: _tensor(var) for var in jaxpr.constvars}
+        self.constants += known.values()
+        known.update(zip(jaxpr.invars, inputs, strict=False))
 
         def read(atom: Atom) -> Tensor:
             if not isinstance(atom, Var):
@@ -142,7 +170,7 @@ class _Builder:
 
     def _equation(self, equation: JaxprEqn, inputs: list[Tensor], scope: str) -> list[Tensor]:
         name, params = equation.primitive.name, equation.params
-        flops, bodies = self._counted(own_flops, equation), list(jaxprs_in_params(params))
+        bodies = list(jaxprs_in_params(params))
         if name in ("name", "stop_gradient"):
             return inputs
         if name in ("scan", "while"):
@@ -158,8 +186,9 @@ class _Builder:
             sharding = params["sharding"]
             out = _placed(equation.outvars[0], sharding.spec, sharding.mesh)
             return [self._reshard(inputs[0], out, scope)]
-        if bodies and not flops and _is_call(equation, bodies[0]):
+        if len(bodies) == 1 and _is_call(equation, bodies[0]) and not is_opaque(equation):
             return self.run(bodies[0], inputs, scope)
+        flops = self._counted(_flops_of_kernel, equation)
         outputs = list(map(_tensor, equation.outvars))
         if name in ("optimization_barrier", "device_put"):
             for before, after in zip(inputs, outputs, strict=True):
@@ -214,7 +243,7 @@ class _Builder:
         else:
             body, constants = params["body_jaxpr"].jaxpr, params["body_nconsts"]
             inputs, carried = inputs[params["cond_nconsts"] :], len(equation.outvars)
-            count = self._counted(trips, equation) if self._counted(matmul_flops, body) else 1
+            count = self._counted(_trips_of_while, equation)
         loop, outer = Loop(count, scope), self.body
         self.body, first_step = loop.body, constants + carried
         inner = inputs[:constants] + list(map(_tensor, body.invars[constants:]))
@@ -254,4 +283,4 @@ def graph_of(
         inputs = [_placed(var, to.spec, to.mesh) if to else _tensor(var) for var, to in pairs]
     builder = _Builder(math.prod(mesh.values()) > 1, at_least)
     outputs = builder.run(jaxpr, inputs, "")
-    return Graph(inputs, builder.body, outputs, mesh)
+    return Graph(inputs, builder.body, outputs, mesh, builder.constants)

@@ -25,7 +25,7 @@ class Matmul(NamedTuple):
     """One device's part of a matmul: `[rows, depth]` times `[depth, columns]`, perhaps many."""
 
     flops: float
-    element_bytes: int
+    element_bytes: float
     rows: int = 0
     depth: int = 0
     columns: int = 0

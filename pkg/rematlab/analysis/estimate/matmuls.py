@@ -15,7 +15,9 @@ def _local_size(dimensions: Iterable[Dimension]) -> int:
 
 def matmul_of(operation: Operation) -> tuple[Matmul, Split]:
     """One device's part, and the axes over which its results have to be summed."""
-    (lhs, *_), out = operation.inputs, operation.outputs[0]
+    # A kernel may have no operands, or write all its results into them.
+    tensors = [*operation.inputs, *operation.outputs]
+    lhs, out = tensors[0], (operation.outputs or tensors)[0]
     if SPLASH_SCOPE in operation.scope and operation.name == "pallas_call":
         # Each of its matmuls has a head's width as its depth or as its columns.
         q = max(operation.inputs, key=lambda one: (one.element_bytes == 2, one.bytes))

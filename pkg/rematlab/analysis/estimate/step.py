@@ -8,6 +8,7 @@ from rematlab.analysis.estimate.graph import graph_of
 from rematlab.analysis.flops import live
 from rematlab.analysis.program import Program
 from rematlab.analysis.step_program import StepProgram, StepScenario
+from rematlab.jaxprs import closed_over_bytes
 from rematlab.models.build import workload_of
 from rematlab.models.own_step import OwnStep
 from rematlab.models.user import user_model
@@ -47,4 +48,6 @@ def kernels_of(program: Program | StepProgram, *, at_least: bool = False) -> Fus
         shardings += [program.step.batch_sharding] * (len(jaxpr.invars) - len(shardings))
     graph = graph_of(jaxpr, shardings, at_least=at_least)
     donated = [one.donated for one in jax.tree.leaves(program.traced.args_info)]
-    return fused(graph, is_tpu=bool(target and target.platform == "tpu"), donated=donated)
+    is_tpu = bool(target and target.platform == "tpu")
+    constant_bytes = closed_over_bytes(program.traced.jaxpr)
+    return fused(graph, is_tpu=is_tpu, donated=donated, constant_bytes=constant_bytes)
