@@ -148,13 +148,13 @@ def test_the_library_raises_that_limit_only_while_xla_will_still_read_it(
 
 
 def test_a_gpu_without_statistics_has_its_own_memory_and_not_the_hosts(machine, monkeypatch):
-    gpu = SimpleNamespace(device_kind="NVIDIA H100", memory_stats=lambda: None)
+    gpu = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", memory_stats=lambda: None)
     monkeypatch.setattr(environment.jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(environment.jax, "local_devices", lambda: [gpu])
     with pytest.raises(InputError, match="Unset XLA_PYTHON_CLIENT_ALLOCATOR"):
         environment.device_capacity.__wrapped__(None, 1)
     machine.driver(V100, H100)
-    assert environment.device_capacity.__wrapped__(None, 1) == 81559 * 2**20
+    assert environment.device_capacity.__wrapped__(None, 1) == 0.75 * 81559 * 2**20
 
 
 def test_a_cell_on_cards_of_unlike_kinds_is_refused(monkeypatch):

@@ -5,8 +5,10 @@ import math
 import re
 
 import pytest
+import yaml
 
 from rematlab import InputError, Unsupported
+from rematlab.analysis.caveats import target_warnings
 from rematlab.spec.cell import Cell
 from rematlab.spec.chips import CHIPS
 from rematlab.spec.target import resolve_target
@@ -67,7 +69,6 @@ def test_matmul_rates_follow_a_users_peak_and_refuse_other_types():
         ("rtx-4090", "bfloat16", 8, ["fast link", "2 hosts, joined at an assumed 0.3 GB/s"]),
         ("h100", "bfloat16", 1024, []),
         ("gb200", "bfloat16", 72, []),
-        ("gb200", "bfloat16", 128, ["only 72"]),
         ("tpu-v5e", "bfloat16", 8, []),
     ],
 )
@@ -77,9 +78,24 @@ def test_a_target_says_what_it_lacks_for_a_step(name, dtype, devices, words):
     assert all(word in text for word, text in zip(words, found, strict=True))
 
 
-def test_following_the_advice_about_racks_ends_the_warning():
-    racks = mine("gb200", devices_per_host=64, network_bandwidth="50GB/s")
-    assert not racks.warnings("bfloat16", 128)
+def test_more_devices_than_a_rack_joins_are_refused_with_an_entry_that_works():
+    assert resolve_target("gb200").topology(72) == "1x18x4"
+    with pytest.raises(Unsupported, match="joins only 72") as refusal:
+        resolve_target("gb200").topology(128)
+    racks = resolve_target(yaml.safe_load(str(refusal.value).partition("target: ")[2]))
+    assert racks.topology(128) == "1x2x64" and not racks.warnings("bfloat16", 128)
+
+
+@pytest.mark.parametrize("name", ["t4", "v100"])
+def test_float16_is_never_advised_for_a_model_that_overflows_it(name):
+    def warned(model, dtype):
+        return " ".join(target_warnings(cell(model, target=name, dtype=dtype)))
+
+    assert "use float16" in warned("llama2_7b", "bfloat16")
+    assert "overflow" not in warned("llama2_7b", "float16")
+    assert "use float16" not in warned("gemma3_1b", "bfloat16")
+    assert "use bfloat16 or float32" in warned("gemma3_1b", "float16")
+    assert not warned("gemma3_1b", "float32")
 
 
 def test_host_memory_is_given_or_follows_the_devices_on_a_host():

@@ -63,3 +63,12 @@ def test_bandwidths_count_the_bytes_that_move(monkeypatch):
     assert rates.memory_bandwidth(size) == 2 * size * rates.QUEUED
     # Each of the four devices has a quarter already.
     assert math.isclose(rates.link_bandwidth(size), 3 / 4 * size * rates.QUEUED)
+
+
+@pytest.mark.parametrize("name", [name for name in CHIPS if CHIPS[name].platform == "gpu"])
+def test_memory_is_timed_on_an_array_far_beyond_the_l2_cache(name, monkeypatch):
+    for other in ("matmul_flops", "host_bandwidth"):
+        monkeypatch.setattr(rates, other, lambda *_: 1)
+    monkeypatch.setattr(rates, "memory_bandwidth", lambda size_bytes: size_bytes)
+    # The STREAM benchmark asks for four times the cache.
+    assert rates.measured_on(device_of(name)).memory_bandwidth > 4 * CHIPS[name].design.l2_bytes

@@ -20,7 +20,8 @@ Model = Workload | StepScenario
 
 def _devices(cell: Cell) -> list[jax.Device]:
     if cell.target:
-        return list(devices_of(cell.target, cell.devices, cell.devices_per_host))
+        target = cell.target.as_compiled(cell.memory_fraction)
+        return list(devices_of(target, cell.devices, cell.devices_per_host))
     return jax.devices()[: cell.devices]
 
 

@@ -4,7 +4,7 @@ from jax.extend.core import Jaxpr
 
 from rematlab.jaxprs import dtypes_in
 from rematlab.spec.cell import Cell
-from rematlab.spec.model import UserModel
+from rematlab.spec.model import ModelSpec, UserModel
 from rematlab.spec.units import format_bytes
 
 
@@ -19,11 +19,22 @@ def as_computed(cell: Cell, jaxpr: Jaxpr) -> Cell:
     return cell.replace(dtype=narrowest_dtype(jaxpr)) if isinstance(cell.model, UserModel) else cell
 
 
+def _overflows_float16(cell: Cell) -> bool:
+    """Whether the model is a Gemma 3, whose published weights take its stream past 65,504."""
+    model = cell.model
+    return isinstance(model, ModelSpec) and (
+        model.scaled_embedding and model.branch_norm and model.qk_norm
+    )
+
+
 def target_warnings(cell: Cell) -> list[str]:
     """What the cell's target lacks, and where its estimated time is not to be trusted."""
     if not (target := cell.target):
         return []
-    found = target.warnings(cell.dtype, cell.devices, cell.per_host)
+    overflows = _overflows_float16(cell)
+    found = target.warnings(cell.dtype, cell.devices, cell.per_host, overflows=overflows)
+    if overflows and cell.dtype == "float16":
+        found.append("Gemma 3's published weights overflow float16; use bfloat16 or float32")
     if cell.memory_limit and cell.memory_limit > target.memory:
         found.append(
             f"the limit of {format_bytes(cell.memory_limit)} is more than the "

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rematlab.planner.budget import TARGET_MARGIN
+from rematlab.planner.budget import default_margin
 from rematlab.planner.export import plain_jax
 from rematlab.planner.maxtext import as_flags, plan_settings
 from rematlab.results.cell_text import assumed, by_hand_text
@@ -104,8 +104,8 @@ def _figures(planned: Planned) -> str:
         if planned.host_budget_bytes:
             lines[-1] += f"; the host can give each {format_bytes(planned.host_budget_bytes)}"
     lines.append(f"Budget: {format_bytes(planned.budget_bytes)}")
-    if cell and cell.target and not cell.memory_limit:
-        lines[-1] += f", which leaves a margin of {TARGET_MARGIN:.0%}"
+    if cell and not cell.memory_limit and (margin := default_margin(cell.target)):
+        lines[-1] += f", which leaves a margin of {margin:.0%}"
     lines.append(f"Step:   {time_text(planned)}")
     if planned.tokens_per_s:
         lines[-1] += f"; {three_digits(planned.tokens_per_s)} tokens a second"

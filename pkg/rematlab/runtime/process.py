@@ -31,6 +31,12 @@ _allocator: Allocator = "default"
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
+def given_memory_fraction() -> float | None:
+    """The share of a GPU that this process's variables give to JAX, if they name one."""
+    given = os.environ.get(_FRACTION) or os.environ.get(_OLD_FRACTION)
+    return float(given) if given else None
+
+
 def variables_for(cell: Cell) -> dict[str, str]:
     """The environment variables that give JAX a cell's devices, flags and share of memory."""
     variables = host.jax_defaults(compile_only=bool(cell.target)) | {

@@ -18,6 +18,8 @@ TARGETS = (LOCAL, *CHIPS)
 FAST_LINK_BANDWIDTH = 100e9
 FAST_NETWORK_BANDWIDTH = 10e9
 SLOWEST_LINK = 10**6
+# XLA fits a program into the allocator's limit, or for an absent GPU into this share of the card.
+_XLA_SHARE_IF_ABSENT = 0.8
 
 # The shapes of TPU slices, by their number of chips.
 _FLAT_SLICES = {
@@ -114,11 +116,29 @@ class Target(Value):
         as_float32 = dtype == "float32" or (dtype == "bfloat16" and not self.chip.has_bfloat16)
         return self.tflops * 1e12 * (self.chip.float32_share if as_float32 else 1)
 
-    def warnings(self, dtype: str, devices: int, per_host: int | None = None) -> list[str]:
-        """What the hardware lacks for a step in this dtype on so many devices."""
+    def as_compiled(self, memory_fraction: float | None) -> "Target":
+        """The card to describe to the compiler, so that it fits a step into this share of ours."""
+        if not memory_fraction or self.platform != "gpu":
+            return self
+        memory = round(self.memory * memory_fraction / _XLA_SHARE_IF_ABSENT)
+        return self.model_copy(update={"memory": memory})
+
+    def warnings(
+        self, dtype: str, devices: int, per_host: int | None = None, *, overflows: bool = False
+    ) -> list[str]:
+        """What the hardware lacks for a step in this dtype on so many devices.
+
+        Args:
+            overflows: Whether the model is known to overflow float16.
+        """
         found, per_host = [], min(per_host or self.devices_per_host, devices)
         if dtype == "bfloat16" and not self.chip.has_bfloat16:
-            found.append(f"{self.name} lacks bfloat16 and multiplies it as float32; use float16")
+            advice = (
+                "keep it all the same, since this model overflows float16"
+                if overflows
+                else "use float16, unless the model's values pass 65,504"
+            )
+            found.append(f"{self.name} lacks bfloat16 and multiplies it as float32; {advice}")
         if self.platform == "gpu" and dtype != "float32" and not self.chip.has_cudnn_attention:
             found.append(f"{self.name} lacks cuDNN attention, so attention takes a slower kernel")
         if per_host > 1 and self.link_bandwidth < FAST_LINK_BANDWIDTH:
@@ -132,12 +152,6 @@ class Target(Value):
                 f"{self.network_bandwidth / 1e9:g} GB/s for each device; set devices_per_host, or "
                 "the target's network_bandwidth, if yours differ"
             )
-        rack = self.chip.rack_devices
-        if rack and devices > rack and self.network_bandwidth >= self.chip.link_bandwidth:
-            found.append(
-                f"{self.name}'s fast link joins only {rack} devices, so times for more are too "
-                "low; give the target a rack's devices_per_host and the racks' network_bandwidth"
-            )
         return found
 
     def topology(self, devices: int, per_host: int | None = None) -> str:
@@ -149,6 +163,13 @@ class Target(Value):
             raise Unsupported(
                 f"devices: {devices} is no whole number of hosts of {per_host}. "
                 "Use a multiple, or set devices_per_host"
+            )
+        rack = self.chip.rack_devices
+        if rack and devices > rack and self.network_bandwidth >= self.chip.link_bandwidth:
+            raise Unsupported(
+                f"devices: {self.name}'s fast link joins only {rack}. For more, describe a rack "
+                f"as a host: target: {{name: racks, base: {self.base}, devices_per_host: 64, "
+                "network_bandwidth: 50GB/s}"
             )
         return f"1x{devices // per_host}x{per_host}"
 

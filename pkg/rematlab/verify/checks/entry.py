@@ -1,7 +1,6 @@
 """From a device's measured rates to a `target` of a config."""
 
 import math
-import os
 import re
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import yaml
 from rematlab.analysis.environment import device_capacity
 from rematlab.analysis.estimate.dimensions import MeshAxis
 from rematlab.analysis.roofline import rates_of, ring_s
+from rematlab.runtime.process import given_memory_fraction
 from rematlab.spec.chips import CHIPS, Gpu
 from rematlab.spec.config import one_cell
 from rematlab.spec.layout import DATA
@@ -75,9 +75,7 @@ def _whole_memory(device: Device, base: Target) -> int:
     """The memory of which JAX's allocator took its share."""
     if device.platform == "tpu":
         return min(device.capacity_bytes, base.memory)
-    variables = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-    given = next(filter(None, map(os.environ.get, variables)), None)
-    share = device_capacity(base, 1, float(given) if given else None) / base.memory
+    share = device_capacity(base, 1, given_memory_fraction()) / base.memory
     return round(device.capacity_bytes / share)
 
 

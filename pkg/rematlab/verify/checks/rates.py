@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 from rematlab.measure.turns import Run, in_turns
 from rematlab.verify.checks.entry import Measured, entry_for, entry_text
@@ -52,11 +52,8 @@ def memory_bandwidth(size_bytes: int) -> float:
 
 def host_bandwidth(size_bytes: int) -> float:
     """Of a copy to pinned host memory and one back, one after the other."""
-    device = jax.local_devices()[0]
-    on_host, on_device = (
-        SingleDeviceSharding(device, memory_kind=kind) for kind in ("pinned_host", "device")
-    )
     x = jnp.arange(size_bytes // 4, dtype=jnp.float32)
+    on_host, on_device = map(x.sharding.with_memory_kind, ("pinned_host", "device"))
 
     def run() -> jax.Array:
         return jax.device_put(jax.device_put(x, on_host).block_until_ready(), on_device)
