@@ -16,6 +16,7 @@ from rematlab.analysis.flops import live, matmul_flops
 from rematlab.analysis.program import Program
 from rematlab.jaxprs import equations
 from rematlab.models.kernels import attention as chooser
+from rematlab.models.kernels import cudnn
 from rematlab.models.kernels.attention import STAND_IN_SCOPE, attention
 from rematlab.models.kernels.cudnn import cudnn_takes
 from rematlab.models.kernels.hardware import Hardware, hardware_of
@@ -48,10 +49,22 @@ def _backward(q, k, v, bias, query_lengths, key_lengths, *rest, **params):
     return both_ways(kernel, q, k, v, rest[-1])[1:]
 
 
-def use_card(monkeypatch, capability=(9, 0)):
+def widest_backward(capability):
+    """For equal widths of keys and values, by the checks in NVIDIA's cudnn-frontend."""
+    return 256 if capability[0] == 9 else 128
+
+
+def use_card(monkeypatch, capability=(9, 0), widest=None):
+    def backward(q, *rest, **params):
+        # As on the card, this comes only after tracing.
+        if q.shape[3] > (widest or widest_backward(capability)):
+            raise jax.errors.JaxRuntimeError("INTERNAL: hidden_dim is not supported")
+        return _backward(q, *rest, **params)
+
+    cudnn._compiles.cache_clear()
     for primitive, rule in (
         (jax_cudnn._dot_product_attention_fwd_p, _forward),
-        (jax_cudnn._dot_product_attention_bwd_p, _backward),
+        (jax_cudnn._dot_product_attention_bwd_p, backward),
     ):
         mlir.register_lowering(primitive, mlir.lower_fun(rule), platform="cpu")
 
@@ -99,17 +112,39 @@ def test_odd_lengths_wide_heads_and_windows_reach_the_kernel(
     assert error_of(step(*inputs), pattern, inputs) < 1e-2
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0)])
-def test_we_choose_cudnn_for_just_the_heads_that_jax_allows(monkeypatch, capability):
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
+def test_we_choose_cudnn_for_just_the_heads_that_it_and_jax_allow(monkeypatch, capability):
     use_card(monkeypatch, capability)
-    for head_dim in (8, 20, 128, 136, 256, 264):
+    for head_dim in (8, 20, 128, 136, 192, 256, 264):
         x = jax.ShapeDtypeStruct((1, 197, 2, head_dim), "bfloat16")
         try:
             jax_cudnn.check_is_flash_attention(x, x, x, 0, 91200, False, True)
-            is_allowed = True
+            is_allowed = head_dim <= widest_backward(capability)
         except NotImplementedError:
             is_allowed = False
         assert cudnn_takes(x, x, x, Pattern(), Hardware("gpu", "", capability)) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("capability", "key_dim", "value_dim", "is_fused"),
+    [((10, 0), 192, 128, False), ((12, 0), 256, 256, False), ((9, 0), 192, 128, True)],
+)
+def test_wide_heads_train_on_every_card(monkeypatch, capability, key_dim, value_dim, is_fused):
+    use_card(monkeypatch, capability)
+    step = step_of(Pattern(True))
+    inputs = arrays(4, head_dim=key_dim)[:2] + arrays(4, head_dim=value_dim)[2:]
+    assert bool(calls(step.trace(*inputs).jaxpr)) == is_fused
+    assert error_of(step(*inputs), Pattern(True), inputs) < 1e-2
+
+
+def test_what_the_installed_cudnn_refuses_goes_to_our_own_kernel(monkeypatch):
+    use_card(monkeypatch, widest=8)
+    step, inputs = step_of(Pattern(True)), arrays(4, head_dim=16)
+    with under_mesh(make_mesh(2)), pytest.warns(UserWarning, match="heads of 16.*hidden_dim"):
+        assert not calls(step.trace(*inputs).jaxpr)
+        results = step(*inputs)
+    assert error_of(results, Pattern(True), inputs) < 1e-2
+    assert calls(step.trace(*arrays(4)).jaxpr) == ["fwd", "bwd"]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +163,8 @@ def test_a_card_has_cudnn_attention_from_ampere_on(platform, capability, takes):
         ("h100", "bfloat16", 256, True),
         ("a100-80gb", "float16", 128, True),
         ("a100-80gb", "bfloat16", 256, False),
+        ("b200", "bfloat16", 256, False),
+        ("rtx-5090", "bfloat16", 256, False),
         ("h100", "float32", 64, False),
         ("t4", "float16", 64, False),
         ("v100", "float16", 64, False),

@@ -72,6 +72,15 @@ def test_an_odd_length_is_refused_only_for_training_as_on_the_card(monkeypatch):
                 jax.make_jaxpr(both_ways, 0)(cudnn, *inputs)
 
 
+@pytest.mark.parametrize("target", ["b200", "rtx-5090"])
+def test_wide_heads_are_refused_on_blackwell_only_for_training(target):
+    inputs = arrays(10, head_dim=256)
+    with tracing_for(resolve_target(target)):
+        assert jax.eval_shape(cudnn, *inputs[:3]).shape == inputs[0].shape
+        with pytest.raises(Unsupported, match="no backward pass for heads of 256"):
+            jax.make_jaxpr(both_ways, 0)(cudnn, *inputs)
+
+
 def test_other_ways_to_cudnn_are_refused():
     q, k, v, _ = arrays(10)
     with tracing_for("gpu"):

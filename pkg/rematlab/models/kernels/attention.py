@@ -8,7 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from rematlab.models.kernels.blockwise import blockwise_attention
-from rematlab.models.kernels.cudnn import STAND_IN_SCOPE, cudnn_attention, cudnn_takes
+from rematlab.models.kernels.cudnn import (
+    STAND_IN_SCOPE,
+    cudnn_attention,
+    cudnn_compiles,
+    cudnn_takes,
+)
 from rematlab.models.kernels.hardware import traced_hardware
 from rematlab.models.kernels.splash import SPLASH_SCOPE, splash_attention, splash_takes
 from rematlab.models.kernels.tiles import Pattern
@@ -37,11 +42,12 @@ def attention(
     if is_plain and hardware.platform == "tpu" and splash_takes(q, k, v, pattern):
         return splash_attention(q, k, v, pattern, hardware.kind)
     missing = q.shape[3] - v.shape[3]
-    if is_plain and missing > 0 and cudnn_takes(q, k, k, pattern, hardware):
+    fits_cudnn = is_plain and missing >= 0 and cudnn_takes(q, k, k, pattern, hardware)
+    fits_cudnn = fits_cudnn and (hardware.is_absent or cudnn_compiles(q, k, pattern, hardware))
+    if fits_cudnn and missing:
         # Latent attention has narrower values than keys, and cuDNN takes only equal widths.
         padded = jnp.pad(v, ((0, 0), (0, 0), (0, 0), (0, missing)))
         return attention(q, k, padded, pattern)[..., :-missing]
-    fits_cudnn = is_plain and cudnn_takes(q, k, v, pattern, hardware)
     if fits_cudnn and not hardware.is_absent:
         return cudnn_attention(q, k, v, pattern)
     with jax.named_scope(STAND_IN_SCOPE if fits_cudnn else BLOCKWISE_SCOPE):

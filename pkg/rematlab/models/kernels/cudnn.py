@@ -3,7 +3,10 @@
 Arrays are `[batch, positions, heads, head_dim]`.
 """
 
+import functools
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,23 +16,28 @@ from jax.ad_checkpoint import checkpoint_name
 from rematlab.models.kernels.hardware import HOPPER, Hardware
 from rematlab.models.kernels.per_device import Shares
 from rematlab.models.kernels.tiles import Pattern
+from rematlab.runtime.exhaustion import is_out_of_memory
 
 AMPERE = (8, 0)
 # The name scope of the blockwise kernel where the real device would run cuDNN's.
 STAND_IN_SCOPE = "in_place_of_cudnn"
 
 
-def max_head_dim(hardware: Hardware) -> int:
-    """The widest head that JAX lets cuDNN take on this hardware; 0 if it has no such kernel."""
+def max_head_dim(hardware: Hardware, *, backward: bool = True) -> int:
+    """The widest head that cuDNN takes on this hardware; 0 if it has no such kernel.
+
+    JAX allows 256 from Hopper on, but cuDNN has a backward pass that wide only on Hopper itself.
+    """
     if hardware.capability < AMPERE:
         return 0
-    return 256 if hardware.capability >= HOPPER else 128
+    is_wide = hardware.capability[0] == HOPPER[0] if backward else hardware.capability >= HOPPER
+    return 256 if is_wide else 128
 
 
 def cudnn_takes(
     q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, hardware: Hardware
 ) -> bool:
-    """Whether cuDNN's fused attention takes this problem. Its dropout is not ours."""
+    """Whether cuDNN is known to have a kernel for this problem. Its dropout is not ours."""
     return (
         q.dtype in (jnp.bfloat16, jnp.float16)
         and not (pattern.rate or pattern.cap)
@@ -38,6 +46,37 @@ def cudnn_takes(
         # Its backward pass refuses a single position.
         and min(q.shape[1], k.shape[1]) > 1
     )
+
+
+@functools.cache
+def _compiles(
+    q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, pattern: Pattern, hardware: Hardware
+) -> bool:
+    def both_passes(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+        out, pullback = jax.vjp(functools.partial(cudnn_attention, pattern=pattern), q, k, v)
+        return out, pullback(out)
+
+    # Another thread is outside the caller's trace and mesh.
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(lambda: jax.jit(both_passes).lower(q, k, k).compile()).exception()
+    if error is None or is_out_of_memory(error):
+        return True
+    reason = str(error).strip().partition("\n")[0]
+    warnings.warn(
+        f"cuDNN refuses heads of {q.shape[3]} at {q.shape[1]} positions on {hardware.kind}, so "
+        f"attention takes the slower blockwise kernel: {reason}",
+        stacklevel=1,
+    )
+    return False
+
+
+def cudnn_compiles(q: jax.Array, k: jax.Array, pattern: Pattern, hardware: Hardware) -> bool:
+    """Whether the cuDNN that is installed builds both passes for the card that is here.
+
+    That depends on its version, and it would refuse only when the whole step is compiled.
+    """
+    one_example = (jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for x in (q, k))
+    return _compiles(*one_example, pattern, hardware)
 
 
 def cudnn_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:

@@ -45,7 +45,7 @@ def _beyond_stand_in(what: str) -> Unsupported:
 def _check_the_card_would_run(q: jax.Array) -> None:
     """JAX's own conditions, which it can check only on the card."""
     hardware = traced_hardware()
-    card, widest = hardware.kind or f"a {hardware.platform}", max_head_dim(hardware)
+    card, widest = hardware.kind or f"a {hardware.platform}", max_head_dim(hardware, backward=False)
     if not widest:
         fault = f"{card} has no such kernel. Choose an NVIDIA card from Ampere on"
     elif q.dtype not in (jnp.bfloat16, jnp.float16):
@@ -57,15 +57,15 @@ def _check_the_card_would_run(q: jax.Array) -> None:
     raise Unsupported(f"cuDNN attention: {fault}, {_OR_XLA}")
 
 
-def _refuse_odd_length(out: jax.Array) -> NoReturn:
-    raise Unsupported(
-        f"cuDNN attention: JAX cannot differentiate it at an odd length. Pad by one, {_OR_XLA}"
-    )
+def _forward_only(out: jax.Array, fault: str) -> jax.Array:
+    """Refuses a gradient. A forward pass alone, such as a model's `init`, has fewer conditions."""
 
+    def refuse(out: jax.Array) -> NoReturn:
+        raise Unsupported(f"cuDNN attention: {fault}, {_OR_XLA}")
 
-# A forward pass alone may have any length, as that of a model's `init` often has.
-_forward_only = jax.custom_vjp(lambda out: out)
-_forward_only.defvjp(_refuse_odd_length, lambda _, d_out: (d_out,))
+    identity = jax.custom_vjp(lambda out: out)
+    identity.defvjp(refuse, lambda _, d_out: (d_out,))
+    return identity(out)
 
 
 def _stand_in(
@@ -110,7 +110,11 @@ def _stand_in(
         if q_seqlen is not None:
             out = jnp.where((jnp.arange(q.shape[1]) < q_seqlen[:, None])[..., None, None], out, 0)
         if q.shape[1] % 2 or k.shape[1] % 2:
-            out = _forward_only(out)
+            out = _forward_only(out, "JAX cannot differentiate it at an odd length. Pad by one")
+        hardware = traced_hardware()
+        if q.shape[3] > (widest := max_head_dim(hardware)):
+            fault = f"has no backward pass for heads of {q.shape[3]} on {hardware.kind}"
+            out = _forward_only(out, f"{fault}. Use up to {widest}")
         return out.swapaxes(1, 2) if heads_first else out
 
 
