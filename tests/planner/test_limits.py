@@ -141,7 +141,7 @@ def test_a_space_holds_only_plans_within_the_limits(host, limits):
     fields = {key for plan in plans for key in plan.model_dump(exclude_defaults=True)}
     if limits.maxtext:
         assert {"offload"} <= fields <= {"name", "save", "offload"}
-        assert not any("everything" in plan.save for plan in plans)
+        assert any("everything" in plan.save for plan in plans)
     else:
         assert "fused_update" in fields and not any(plan.uses_host for plan in plans)
 

@@ -1,4 +1,4 @@
-"""The expected flags are from MaxText's own configs and source, at its commit e591f30."""
+"""The expected flags are from MaxText's own configs and source, in its release 0.2.7."""
 
 import math
 import shlex
@@ -48,9 +48,30 @@ def test_attention_is_fused_unless_the_kernels_are_the_reference(target, fused):
         assert cell_settings(one)["attention"] == attention
 
 
-def test_keeping_everything_is_never_given_as_its_policy_none():
-    with pytest.raises(Unsupported, match="nearest is remat_policy=minimal_with_context"):
-        plan_settings(Plan.named("none"), cell("llama3_8b"))
+def test_keeping_everything_is_its_policy_none():
+    assert plan_settings(Plan.named("none"), cell("llama3_8b"))["remat_policy"] == "none"
+
+
+@pytest.mark.parametrize("target", ["h100", "tpu-v6e"])
+@pytest.mark.parametrize(("parts", "length"), [(2, 8192), (4, 8192), (3, 6144), (2, 1026)])
+def test_split_sequences_meet_maxtexts_conditions(target, parts, length):
+    layout = {"devices": 4 * parts, "context_parallel": parts, "sharding": "fsdp"}
+    one = cell(
+        llama(heads=24, width=3072), target=target, dtype="bfloat16", seq_len=length, **layout
+    )
+    defaults = {
+        "packing": "true",
+        "context_parallel_strategy": "all_gather",
+        "context_parallel_load_balance": "true",
+    }
+    found = defaults | flags(cell_settings(one))
+    is_ring = found["context_parallel_strategy"] == "ring"
+    is_balanced = found["context_parallel_load_balance"] == "true"
+    # From its train_utils.py, max_utils.py and types.py, in this order.
+    if found["attention"] == "cudnn_flash_te" and found["packing"] == "true":
+        assert is_ring and is_balanced
+    assert is_balanced == (parts % 2 == 0 and length % (2 * parts) == 0)
+    assert not (is_ring and found["hardware"] == "tpu")
 
 
 def test_the_shape_is_that_of_maxtexts_own_file_for_llama_3_8b():

@@ -1,6 +1,6 @@
 """A plan, and the cell that it is for, as flags of MaxText's trainer.
 
-The keys and their meaning are those of MaxText's commit e591f30, of August 2026.
+The keys and their meaning are those of MaxText 0.2.7.
 """
 
 import contextlib
@@ -73,11 +73,7 @@ def _attention(cell: Cell) -> Settings:
 
 def _remat_settings(plan: Plan, cell: Cell) -> Settings:
     if set(KEEP_ALL.save) <= set(plan.save):
-        # Its layers run under jax.checkpoint with no policy then, whether or not they are scanned.
-        raise Unsupported(
-            "its policy `none` recomputes everything. The nearest is "
-            "remat_policy=minimal_with_context, which recomputes no matmul"
-        )
+        return {"remat_policy": "none"}
     places = dict.fromkeys(plan.save, "device") | dict.fromkeys(plan.offload, "offload")
     settings: Settings = {"remat_policy": "custom" if places else "full"}
     tensors = _TENSORS
@@ -179,6 +175,20 @@ def _sharding_settings(cell: Cell) -> Settings:
     return settings
 
 
+def _context_settings(cell: Cell) -> Settings:
+    """What MaxText needs to split sequences as our layout does."""
+    parts = cell.layout.context_parallel
+    if parts == 1:
+        return {}
+    # To balance the causal work, it gives each of an even number of devices two pieces.
+    can_balance = parts % 2 == 0 and (cell.seq_len or 0) % (2 * parts) == 0
+    settings: Settings = {} if can_balance else {"context_parallel_load_balance": False}
+    if _attention(cell)["attention"] == "cudnn_flash_te":
+        # By default every device gathers all keys, and packed sequences are then refused.
+        settings |= {"context_parallel_strategy": "ring", "packing": False}
+    return settings
+
+
 def checked_model(cell: Cell) -> ModelSpec:
     """The cell's model. Raises Unsupported if MaxText has no such model or optimizer."""
     model = _decoder(cell)
@@ -197,7 +207,8 @@ def cell_settings(cell: Cell) -> Settings:
         "opt_type": cell.optimizer,
         "hardware": _platform(cell),
     }
-    return _model_settings(model) | settings | _attention(cell) | _sharding_settings(cell)
+    settings |= _attention(cell) | _sharding_settings(cell) | _context_settings(cell)
+    return _model_settings(model) | settings
 
 
 def as_flags(settings: Settings) -> str:
