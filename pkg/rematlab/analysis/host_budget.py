@@ -3,7 +3,9 @@
 import os
 
 import jax
+import psutil
 
+from rematlab.analysis.compiler import Compiled
 from rematlab.runtime import host
 from rematlab.spec.cell import Cell
 from rematlab.spec.target import Target
@@ -30,6 +32,19 @@ def host_share_bytes(target: Target | None, devices_per_host: int) -> int:
 def host_budget_bytes(cell: Cell) -> int:
     """What each of a cell's devices may keep in its host's memory."""
     return host_share_bytes(cell.target, cell.per_host)
+
+
+def job_can_hold(compiled: Compiled) -> bool:
+    """Whether running this step stays within the host memory that a scheduler gave this job.
+
+    A cluster's search plans for the whole node from a small job, which is killed if it takes more.
+    """
+    if host.WHOLE_NODE not in os.environ:
+        return True
+    on_host = compiled.peak_bytes if jax.default_backend() == "cpu" else compiled.host_bytes or 0
+    free_bytes = host.job_memory_bytes() - psutil.Process().memory_info().rss
+    # The ranks run a step together or not at all.
+    return ranks.largest(host.POOL_GROWTH * on_host * jax.local_device_count() - free_bytes) <= 0
 
 
 def host_reason(host_bytes: int, budget_bytes: int) -> str:

@@ -11,13 +11,16 @@ _XLA_STATUS = re.compile(r"[A-Z_]{7,}: ")
 _MAX_REASON = 300
 
 
+def is_from_xla(error: BaseException) -> bool:
+    """Whether it is a status of XLA: JAX raises one as a RuntimeError, or as a ValueError."""
+    return isinstance(error, RuntimeError | ValueError) and bool(_XLA_STATUS.match(str(error)))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether Python or XLA raised this for lack of memory, in compiling or in running."""
     if isinstance(error, MemoryError):
         return True
-    # JAX raises XLA's status as a RuntimeError, or from its fast path as a ValueError.
-    is_from_xla = isinstance(error, RuntimeError | ValueError) and _XLA_STATUS.match(str(error))
-    return bool(is_from_xla and _RAN_OUT.search(str(error)))
+    return is_from_xla(error) and bool(_RAN_OUT.search(str(error)))
 
 
 def memory_reason(error: BaseException) -> str:

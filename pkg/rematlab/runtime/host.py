@@ -26,6 +26,8 @@ _NOT_FLAGS = (
     "JAX_NUM_CPU_DEVICES",
     PINNED_VARIABLE,
 )
+# A pool of host memory may grow to so many times what a step keeps in it.
+POOL_GROWTH = 4
 # Set for a small job that judges whether a cell would fit the node.
 WHOLE_NODE = "REMATLAB_WHOLE_NODE"
 
@@ -66,10 +68,13 @@ def processor() -> str:
 
 
 def memory_bytes() -> int:
+    """The memory that a cell is held against: this job's, or under WHOLE_NODE the host's."""
+    return psutil.virtual_memory().total if WHOLE_NODE in os.environ else job_memory_bytes()
+
+
+def job_memory_bytes() -> int:
     """The host's memory, or less if a control group allows less."""
     limits = [psutil.virtual_memory().total]
-    if WHOLE_NODE in os.environ:
-        return limits[0]
     root, groups = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
     for line in groups.read_text().splitlines() if groups.exists() else []:
         own = Path(line.split(":", 2)[2].lstrip("/"))

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -16,14 +15,13 @@ from rematlab.models.user import user_traceback
 from rematlab.results import files
 from rematlab.results.store import Row, write_record
 from rematlab.runtime.exhaustion import is_out_of_memory, memory_reason
+from rematlab.runtime.lost_rank import is_lost_rank
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, NothingFits, Unsupported
 from rematlab.stages import outcome
 from rematlab.stages.outcome import RANK_LOST, Outcome
 from rematlab.stages.table import Stage
 from rematlab.train import ranks
-
-_LOST_RANK = re.compile("(?i)gloo|nccl|UNAVAILABLE|DEADLINE_EXC|Barrier")
 
 
 class _NoPandas:
@@ -97,7 +95,7 @@ def attempt(stage: Stage, records: list[Path], cache: Path, outcomes: Path) -> i
         return _make_records(stage, cell, records, cache)
     except Exception as error:
         traceback.print_exc()
-        if cell.hosts > 1 and _LOST_RANK.search(str(error)):
+        if cell.hosts > 1 and is_lost_rank(error):
             return RANK_LOST
         shown = user_traceback(error, cell)
         if shown or isinstance(error, InputError):

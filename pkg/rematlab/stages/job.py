@@ -11,7 +11,7 @@ from rematlab.results import files
 from rematlab.spec.cell import Cell
 from rematlab.stages.confirm import confirm
 from rematlab.stages.supervisor import FAULTS, Job, News
-from rematlab.stages.table import Stage, Task
+from rematlab.stages.table import STAGES, Stage, Task
 from rematlab.stages.together import supervise
 
 
@@ -30,8 +30,8 @@ def _news(task: Task, folders: list[Path], job: Job) -> Iterator[News]:
             yield News(str(error), error)
 
 
-def _exit_after(news: Iterator[News]) -> NoReturn:
-    """Prints the news as it comes. The exit code tells whether a cell failed."""
+def _exit_after(news: Iterator[News], *, may_fail: bool = True) -> NoReturn:
+    """Prints the news as it comes. If `may_fail`, the exit code tells whether a cell failed."""
     failed = False
     try:
         for one in news:
@@ -39,7 +39,7 @@ def _exit_after(news: Iterator[News]) -> NoReturn:
             failed |= one.error is not None
     except KeyboardInterrupt:
         sys.exit(130)
-    sys.exit(failed)
+    sys.exit(failed and may_fail)
 
 
 def _parser(description: str) -> argparse.ArgumentParser:
@@ -60,7 +60,11 @@ def main(stage: Stage) -> NoReturn:
     parser.add_argument("--last-try", type=int, default=1)
     args = parser.parse_args()
     job = Job(args.cache, args.timeout, args.compile_only, args.cluster, bool(args.last_try))
-    _exit_after(_news(Task(stage, args.writes, tuple(args.reads)), args.folders, job))
+    # A job that fails for good would hold back the later stages of its other cells, and of their
+    # scenarios. The rule `tables` fails in its place, for the cell that has no record.
+    is_awaited = any(stage.name in later.waits_for for later in STAGES.values())
+    news = _news(Task(stage, args.writes, tuple(args.reads)), args.folders, job)
+    _exit_after(news, may_fail=not (job.on_cluster and job.last_try and is_awaited))
 
 
 def confirm_main() -> NoReturn:

@@ -24,8 +24,6 @@ from rematlab.spec.units import format_bytes, format_seconds
 from rematlab.stages import outcome
 from rematlab.stages.table import CHECK, COMPILE, ESTIMATE, TIME, Stage, Task
 
-# A pooled allocator is used only on a host with so many times the step's memory.
-POOL_GROWTH = 4
 # Set for a worker whose program no later stage will run.
 COMPILE_ONLY = "REMATLAB_COMPILE_ONLY"
 
@@ -145,7 +143,7 @@ def _allocator(stage: Stage, entries: Sequence[Entry]) -> Allocator:
     if entries[0].earlier["platform"] != "cpu":
         return "default"
     step_bytes = max(entry.earlier["peak_bytes"] * entry.cell.devices for entry in entries)
-    has_room = POOL_GROWTH * step_bytes < host.memory_bytes()
+    has_room = host.POOL_GROWTH * step_bytes < host.memory_bytes()
     return stage.allocator if has_room or stage.allocator != "pooled" else "default"
 
 
@@ -210,8 +208,13 @@ def news(stage: Stage, entry: Entry) -> News:
 
 
 def entry_of(task: Task, folder: Path) -> Entry | None:
-    """A folder's cell. If an earlier stage ruled that out, None, and the record says so too."""
+    """A folder's cell. If an earlier stage ruled that out, None, and the record says so too.
+
+    It is also None, with no record, if an earlier stage raised an exception for the cell.
+    """
     cell, earlier = Cell.read(folder / files.CELL_FILE), Row()
+    if not files.names_in(folder).issuperset(task.reads_of(cell)):
+        return None
     for name in task.reads_of(cell):
         earlier |= read_rows(folder / name)[0]
     entry = Entry(cell, folder / task.record, earlier)

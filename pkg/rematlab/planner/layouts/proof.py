@@ -11,7 +11,7 @@ from rematlab.analysis.environment import capacity_bytes
 from rematlab.analysis.estimate.row import EXPERTS_MEMORY_ERROR
 from rematlab.analysis.estimate.step import abstract_model
 from rematlab.analysis.heartbeat import heartbeat
-from rematlab.analysis.host_budget import host_budget_bytes
+from rematlab.analysis.host_budget import host_budget_bytes, job_can_hold
 from rematlab.analysis.program import Program
 from rematlab.planner.advice import nothing_fits
 from rematlab.planner.budget import budget_of
@@ -208,7 +208,7 @@ def _unrolled_if_better(winner: _Proof, proofs: list[_Proof], say: Say) -> _Proo
 def _planned(asked: Cell, proof: _Proof, compiles: int) -> Planned:
     """Raced if it can run here."""
     cell, compiled = proof.estimate.cell, proof.compiled
-    can_run = not cell.target and compiled.fits(capacity_bytes(cell))
+    can_run = not cell.target and compiled.fits(capacity_bytes(cell)) and job_can_hold(compiled)
     is_raced = can_run and proof.estimate.step_s < MAX_RACED_STEP_S
     return Planned(
         _plan_of(asked, proof.estimate),
