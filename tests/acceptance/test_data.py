@@ -13,7 +13,7 @@ import pytest
 import tokenizers
 
 from rematlab.loop import pieces
-from rematlab.loop.tokenizer import Tokenizer
+from rematlab.loop.hf_tokenizer import tokenizer_named
 from rematlab.spec.hub import model_file
 from tests.loop.formats import prose, write
 from tests.loop.runs import SMALL_LM, start
@@ -73,6 +73,6 @@ def test_real_tokenizers_give_the_same_tokens_in_pieces(monkeypatch, name):
     monkeypatch.setattr(pieces, "PIECE", 2003)
     text = source_code()[:500_000] + "".join(map(awkward, range(30)))
     library = tokenizers.Tokenizer.from_file(str(model_file(name, Path(), "tokenizer.json")))
-    (parts,) = map(list, Tokenizer.named(name, Path()).stream([text]))
+    (parts,) = map(list, tokenizer_named(name, Path()).stream([text]))
     assert len(parts) > 200
     assert np.concatenate(parts).tolist() == library.encode(text, add_special_tokens=False).ids

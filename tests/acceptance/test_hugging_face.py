@@ -19,6 +19,8 @@ from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.catalog import resolve_model
 from rematlab.train.passes import first_context, loss_and_weight
 from tests.helpers import distance
+from tests.loop import hub_models
+from tests.loop.test_special_tokens import examples_of, ids_of
 
 pytestmark = pytest.mark.acceptance
 torch = pytest.importorskip("torch", reason="needs the extra `torch`")
@@ -224,29 +226,155 @@ def peft_error(theirs, run, folder, tokens):
     peft = pytest.importorskip("peft", reason="needs the extra `torch`")
     rematlab.export_adapter(run, folder)
     trained = TrainedModel(find(run))
-    ours = our_logits(workload_of(trained.cell, False), trained.params(), {"tokens": tokens})
+    is_image = tokens.ndim == 4
+    batch = {"images": tokens.transpose(0, 2, 3, 1)} if is_image else {"tokens": tokens}
+    ours = our_logits(workload_of(trained.cell, False), trained.params(), batch)
     with torch.no_grad():
         before = theirs(torch.tensor(tokens)).logits
         after = peft.PeftModel.from_pretrained(theirs, folder)(torch.tensor(tokens)).logits
     return distance(ours, after), distance(before, after)
 
 
+def saved_encoder_or_gemma(folder, kind):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "image_size": 8}
+    vision |= {"num_attention_heads": 1, "patch_size": 4}
+    auto, options = {
+        "vit": ("ImageClassification", vision),
+        "bert": ("MaskedLM", SIZES),
+        "gemma3": (
+            "CausalLM",
+            {"text_config": SIZES | GEMMA3, "vision_config": vision, "mm_tokens_per_image": 4},
+        ),
+    }[kind]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **options)
+    model = getattr(transformers, f"AutoModelFor{auto}").from_config(config)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
 @pytest.mark.parametrize(
     ("kind", "matrices"),
-    [("phi3", "query,value,mlp_in"), ("gpt2", ""), ("deepseek_v3", "query_up,kv_down,out")],
+    [
+        *(("phi3", "query,value,mlp_in"), ("deepseek_v3", "query_up,kv_down,out")),
+        *(
+            (kind, "")
+            for kind in (
+                "gpt2",
+                "vit",
+                "bert",
+                "gemma3",
+                "mixtral",
+                "qwen3_moe",
+                "deepseek_v2",
+                "gpt_oss",
+            )
+        ),
+    ],
 )
 def test_peft_loads_an_adapter_and_gives_the_same_logits(tmp_path, kind, matrices):
-    theirs, name = saved_model(tmp_path / "base", kind), f"hf:{tmp_path / 'base'}"
+    save = saved_encoder_or_gemma if kind in ("vit", "bert", "gemma3") else saved_model
+    theirs, name = save(tmp_path / "base", kind), f"hf:{tmp_path / 'base'}"
     lora = {"lora_rank": 2, "lora_alpha": 3, "lora_matrices": matrices, "learning_rate": 0.05}
     config = {"model": name, "init": name, "data": "synthetic", "tokenizer": "bytes", "steps": 3}
-    config |= {"optimizer": "adamw", "seq_len": 8, "batch_size": 2}
+    config |= {"optimizer": "adamw", "batch_size": 2} | ({} if kind == "vit" else {"seq_len": 8})
     rematlab.fit(config | lora, tmp_path / "run", progress=False)
-    error, change = peft_error(theirs, tmp_path / "run", tmp_path / "peft", np.arange(8)[None])
+    image = np.random.default_rng(0).normal(size=(1, 3, 8, 8)).astype("float32")
+    inputs = image if kind == "vit" else np.arange(8)[None]
+    error, change = peft_error(theirs, tmp_path / "run", tmp_path / "peft", inputs)
+    print(f"\n{kind}: PEFT off by {error:.1e}, and by {change:.1e} without the adapter")
     assert error < 1e-4 and change > 0.01
 
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_2 = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+GEMMAS = {"tokenizer_class": "GemmaTokenizer", "bos_token": "<bos>", "eos_token": "<eos>"}
+TOKENIZERS = {
+    "gemma": ("gemma3_text", "gemma", GEMMAS | {"add_bos_token": True}),
+    "llama2": ("llama", "llama2", LLAMA_2 | {"add_bos_token": True, "legacy": False}),
+    "llama2, legacy": ("llama", "llama2", LLAMA_2 | {"legacy": True}),
+    "llama2, no space": ("llama", "llama2", LLAMA_2 | {"add_prefix_space": False}),
+    "llama2, add_bos_token off": ("llama", "llama2", LLAMA_2 | {"add_bos_token": False}),
+    "mistral": ("mistral", "llama2", LLAMA_2),
+    "mixtral": ("mixtral", "llama2", LLAMA_2),
+    "phi3": ("phi3", "llama2", LLAMA_2),
+    "byte level, add_bos_token on": (
+        "llama",
+        "gpt2",
+        LLAMA_2
+        | {
+            "bos_token": "<unused>",
+            "eos_token": "<turn>",
+            "unk_token": None,
+            "add_bos_token": True,
+        },
+    ),
+}
+
+
+def hub_model(folder, case):
+    """A name that both libraries load."""
+    if case == SMOLLM2:
+        return case
+    family, kind, settings = TOKENIZERS[case]
+    size = hub_models.save_tokenizer(folder, kind).get_vocab_size()
+    saved_model(folder, family, vocab_size=size)
+    hub_models.save_json(folder, tokenizer_config=settings)
+    return str(folder)
+
+
+@pytest.mark.parametrize("case", [SMOLLM2, *TOKENIZERS])
+def test_the_ids_that_we_train_on_are_theirs(tmp_path, case):
+    name, draw = hub_model(tmp_path / "m", case), np.random.default_rng(0)
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    parts = [*hub_models.WORDS, " ", " ", " ", words.eos_token, *["42", "7.5"] * (case == SMOLLM2)]
+    texts = ["".join(draw.choice(parts, 8)) + "it" for _ in range(300)]
+    records = [{"q": text[:4], "a": text[4:]} for text in texts]
+    data = {"files": "a.jsonl", "prompt": "q", "answer": "a"}
+    model = {"name": "byte_lm", "vocab": len(words) + 1}
+    examples = examples_of(tmp_path, records, data, 64, tokenizer=f"hf:{name}", model=model)
+    expected = [[*ids, words.eos_token_id] for ids in words(texts)["input_ids"]]
+    wrong = [
+        text for text, one, ids in zip(texts, examples, expected, strict=True) if ids_of(one) != ids
+    ]
+    assert not wrong
+
+
+@pytest.mark.parametrize("form", ["pairs", "text"])
+@pytest.mark.parametrize("case", [SMOLLM2, "gemma", "llama2"])
+def test_the_first_loss_and_the_greedy_text_are_theirs(tmp_path, case, form):
+    name = hub_model(tmp_path / "m", case)
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    prompt, answer = "keep the tensor or recompute it", " say: yes"
+    ids = torch.tensor([[*words(prompt + answer)["input_ids"], words.eos_token_id]])
+    asked, labels = words(prompt, return_tensors="pt"), ids.clone()
+    record = {"q": prompt, "a": answer, "text": prompt + answer}
+    data = {"files": hub_models.save_records(tmp_path / "a.jsonl", [record])}
+    if form == "pairs":
+        data |= {"prompt": "q", "answer": "a"}
+        labels[:, : asked["input_ids"].shape[1]] = -100
+    config = {"model": f"hf:{name}", "init": f"hf:{name}", "data": data, "held_out": 0, "steps": 1}
+    config |= {"seq_len": 24, "batch_size": 1, "lora_rank": 1, "learning_rate": 1e-12}
+    ours = rematlab.fit(config, tmp_path / "run", progress=False).metrics["train/loss"]
+    with torch.no_grad():
+        loss = theirs(ids, labels=labels).loss.item()
+    print(f"\n{case}, {form}: the first loss is {ours:.6f}, and theirs {loss:.6f}")
+    assert ours == pytest.approx(loss, rel=1e-5)
+    if form == "pairs":
+        options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": words.eos_token_id}
+        (whole,) = theirs.generate(**asked, **options).tolist()
+        whole = [one for one in whole if one != words.eos_token_id][
+            ids[0, 0] == words.bos_token_id :
+        ]
+        written = rematlab.generate(tmp_path / "run", prompt, temperature=0, max_tokens=6)
+        assert prompt + written == words.decode(whole)
+
+
 def test_smollm2_is_fine_tuned_to_a_lower_held_out_loss(tmp_path):
-    name, draw = "HuggingFaceTB/SmolLM2-135M-Instruct", np.random.default_rng(0)
+    name, draw = SMOLLM2, np.random.default_rng(0)
     pairs = [
         {"question": f"Order {n} to {city}?", "reply": f" ship({n}, '{city.upper()}')"}
         for n in draw.permutation(900)[:50] + 100

@@ -9,7 +9,7 @@ import pytest
 import rematlab
 from rematlab.loop.files import Reader
 from rematlab.loop.generate import sample
-from rematlab.loop.tokenizer import Tokenizer
+from rematlab.loop.hf_tokenizer import tokenizer_named
 from rematlab.models.decoding import Decoder
 from rematlab.models.hf_weights import load_weights
 from rematlab.spec.catalog import resolve_model
@@ -72,7 +72,7 @@ def test_greedy_text_from_gpt2_is_that_of_transformers():
     name, prompt = "openai-community/gpt2", "The cheapest way to save memory is"
     shapes = jax.eval_shape(rematlab.make_workload(f"hf:{name}").init, jax.random.key(0))
     params = jax.device_put(load_weights(f"hf:{name}", shapes))
-    tokenizer = Tokenizer.named(f"hf:{name}", ROOT)
+    tokenizer = tokenizer_named(f"hf:{name}", ROOT)
     decoder = Decoder(resolve_model(f"hf:{name}"), "float32", "float32")
     ours = prompt + tokenizer.decode(
         sample(decoder, params, tokenizer.encode([prompt])[0].tolist(), 30, tokenizer)

@@ -76,7 +76,7 @@ def test_a_large_file_reaches_the_tokenizer_in_small_pieces(tmp_path, monkeypatc
     monkeypatch.setattr(Tokenizer, "_ids", counted)
     data = load(tmp_path, "a.txt", tokenizer="hf:tokenizer.json", seq_len=2**19)
     (row,) = data.train_rows(0, range(1))
-    assert row["targets"][row["weights"]].tolist() == [*library.encode(text).ids, 0]
+    assert [row["tokens"][0], *row["targets"][row["weights"]]] == [*library.encode(text).ids, 0]
     assert max(lengths) < 300_000 < len(text) / 2
 
 

@@ -10,7 +10,7 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from rematlab import InputError
-from rematlab.loop.tokenizer import Tokenizer
+from rematlab.loop.hf_tokenizer import tokenizer_named
 from rematlab.models.hf_weights import load_weights
 from rematlab.spec.catalog import resolve_model
 from rematlab.spec.config import Source
@@ -92,7 +92,7 @@ def test_a_revision_pins_config_tokenizer_and_weights(tmp_path, monkeypatch, pin
     model = resolve_model(name)
     shapes = {"outer": {"tokens": jax.ShapeDtypeStruct((1,), np.float32)}, "stacks": ({},)}
     assert (model.name, model.layers) == (f"model{pin}", number)
-    assert Tokenizer.named(name, tmp_path).end == number
+    assert tokenizer_named(name, tmp_path).end == number
     assert load_weights(name, shapes)["outer"]["tokens"] == number
 
 
@@ -106,4 +106,4 @@ def test_a_damaged_config_does_not_change_the_end_token_unseen(tmp_path):
     save_model(tmp_path / "m", 1)
     (tmp_path / "m/config.json").write_text('{"eos_token_id": 0')
     with pytest.raises(InputError, match=r"config\.json: not valid JSON"):
-        Tokenizer.named("hf:m", tmp_path)
+        tokenizer_named("hf:m", tmp_path)

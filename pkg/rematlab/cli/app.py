@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 import rematlab
+from rematlab.cli.failures import failure_of
 from rematlab.cli.flags import Json, Model, Price, Tokens, option, source_of, with_cell_flags
 from rematlab.cli.verify import verify
 from rematlab.runtime.host import jax_defaults
 from rematlab.spec.catalog import POLICIES
 from rematlab.spec.config import load_config
-from rematlab.spec.errors import Diverged, InputError, NothingFits, Unsupported
+from rematlab.spec.errors import InputError
 
 _POLICY_HELP = f"{', '.join(POLICIES)}; a plan file; or a plan in braces."
 
@@ -220,13 +221,9 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="rematlab")
-    except (InputError, Unsupported) as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
-    except (NothingFits, Diverged) as error:
-        sys.exit(f"Error: {error}.")
-    except OSError as error:
-        if error.filename is None:
+    except Exception as error:
+        if not (failure := failure_of(error)):
             raise
-        print(f"{error.filename}: {error.strerror}. Check the path and its rights", file=sys.stderr)
-        sys.exit(2)
+        message, code = failure
+        print(message, file=sys.stderr)
+        sys.exit(code)

@@ -4,8 +4,13 @@ import os
 import signal
 import sys
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import TracebackType
 
+from rematlab.cli.failures import failure_of
 from rematlab.cli.flags import policy_source
 from rematlab.cli.with_jax import jax_for
 from rematlab.loop.stopping import Stop
@@ -18,12 +23,57 @@ from rematlab.spec.training import TrainConfig, load_training
 
 STOPPED = 128 + signal.SIGTERM
 INTERRUPTED = 128 + signal.SIGINT
+_FAILED = ".failed"
+_REPORT_S = 10
 
 
 def _end_at_once(number: int, frame: object) -> None:
     """For Ctrl-C before the first step, or a second one. An exception would wait for a save."""
     os.write(2, b"\nInterrupted, without saving. Earlier checkpoints are kept.\n")
     os._exit(INTERRUPTED)
+
+
+def _is_first_to_fail() -> bool:
+    """Ranks tend to meet the same error. The one that marks their meeting's file reports it."""
+    if meeting := os.environ.get("REMATLAB_MEETING"):
+        with suppress(OSError):  # A full disk may have no room for the mark.
+            try:
+                Path(f"{meeting}{_FAILED}").touch(exist_ok=False)
+            except FileExistsError:
+                return False
+    return True
+
+
+@contextmanager
+def _ending_on_failure() -> Iterator[None]:
+    """Reports an error that is no bug, once for all ranks, and ends the process at once.
+
+    Python's own exit would wait for the other ranks, and print a traceback for each write that a
+    failed save has left pending.
+    """
+    usual = sys.excepthook
+
+    def unless_of_a_pending_write(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        # TensorStore ends each such write by calling an event loop that Orbax has closed.
+        if str(error) != "Event loop is closed":
+            usual(kind, error, trace)
+
+    sys.excepthook = unless_of_a_pending_write
+    try:
+        yield
+    except Exception as error:
+        if not (failure := failure_of(error)):
+            raise
+        message, code = failure
+        if _is_first_to_fail():
+            print(message, file=sys.stderr, flush=True)
+        else:
+            # The launcher ends all ranks when one ends, which must be the one that reports.
+            time.sleep(_REPORT_S)
+        sys.stdout.flush()
+        os._exit(code)
 
 
 def _launch_ranks(config: TrainConfig, output: Path) -> int:
@@ -35,6 +85,8 @@ def _launch_ranks(config: TrainConfig, output: Path) -> int:
     nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
     with_srun = nodes > 1 or os.environ.get("REMATLAB_PLACE") == "cluster"
     code = launch(command, variables, config.cell, output, with_srun=with_srun, patient=True)
+    for mark in output.glob(f".meeting-*{_FAILED}"):
+        mark.unlink(missing_ok=True)
     return 128 - code if code < 0 else code
 
 
@@ -48,7 +100,7 @@ def train_command(path: Path, output: Path, policy: str | None) -> int:
         threading.Thread(target=die_with_launcher, args=[stop.set], daemon=True).start()
     elif config.cell.hosts > 1:
         return _launch_ranks(config, output)
-    with jax_for(config.cell, "pooled", is_rank, xla_log=True):
+    with _ending_on_failure(), jax_for(config.cell, "pooled", is_rank, xla_log=True):
         from rematlab.analysis.any_program import settings_not_taken
         from rematlab.loop.fit import run_training
         from rematlab.models.build import workload_of

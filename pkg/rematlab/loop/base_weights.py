@@ -1,6 +1,7 @@
 """The frozen weights under a run's adapters. A checkpoint holds only where they come from."""
 
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +11,7 @@ import numpy as np
 from rematlab.loop import checkpoints
 from rematlab.models.frozen import is_whole_weight
 from rematlab.models.hf_weights import Reader
-from rematlab.models.loading import Read, loaded, unmarked
+from rematlab.models.loading import Read, loaded, unmarked, unused_line
 from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, located
@@ -83,6 +84,15 @@ def base_of(config: TrainConfig) -> Base:
     return Base(source, config.training.seed, init)
 
 
+def name_unused(path: Path, shapes: Tree, say: Callable[[str], None]) -> None:
+    """Say which of a checkpoint's weights a model with these parameters does not take."""
+    whole = jax.tree.leaves_with_path(shapes, is_leaf=is_whole_weight)
+    keys = [*checkpoints.flat(shapes), *(checkpoints.key_of(place) for place, _ in whole)]
+    taken = {f"params:{key}{mark}" for key in keys for mark in ("", ":value")}
+    if unused := sorted(k for k in checkpoints.keys_of(path) - taken if k.startswith("params:")):
+        say(unused_line(path, unused))
+
+
 def _checkpoint_reader(path: Path, shapes: Tree) -> Read:
     arrays = checkpoints.read_all(checkpoints.find(path), "params:")
     weights = dict(jax.tree.leaves_with_path(shapes, is_leaf=is_whole_weight))
@@ -98,8 +108,12 @@ def _checkpoint_reader(path: Path, shapes: Tree) -> Read:
     return read
 
 
-def with_base(base: Base, step: Step, adapters: Tree) -> tuple[Tree, Base]:
+def with_base(
+    base: Base, step: Step, adapters: Tree, say: Callable[[str], None] = print
+) -> tuple[Tree, Base]:
     """All of a step's parameters, given its adapters; and the base with its checksum.
+
+    The first time that a base is read, `say` is told of its weights that are left over.
 
     Raises:
         InputError: If the weights are no longer those that the checksum was taken of.
@@ -125,7 +139,11 @@ def with_base(base: Base, step: Step, adapters: Tree) -> tuple[Tree, Base]:
             Reader(base.source, shapes) if is_hub else _checkpoint_reader(Path(base.source), shapes)
         )
         params = loaded(shapes, read)
-        if base.checksum not in (None, checksum):
+        if base.checksum is None and isinstance(reader, Reader):
+            reader.account_for_the_rest(say)
+        elif base.checksum is None:
+            name_unused(Path(base.source), shapes, say)
+        elif base.checksum != checksum:
             raise InputError(
                 f"{base.source} has other weights than these adapters were trained on. Name the "
                 "earlier ones in `init`, as with hf:NAME@REVISION"

@@ -1,6 +1,7 @@
 """Checkpoints through Orbax. Each is a folder with checksums, and exists whole or not at all."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -24,8 +25,10 @@ from rematlab.spec.errors import InputError, quote
 from rematlab.train import ranks
 from rematlab.workload import Tree
 
-# Version 3 holds adapters without their frozen weights. Any other run still writes version 2.
-CHECKPOINT_VERSION = 3
+# A checkpoint has the lowest version that can describe it, so that earlier releases open all that
+# they would read rightly. These are the notes that need more than version 2.
+_VERSION_OF_NOTE = {"base": 3, "tokenizer_version": 4}
+CHECKPOINT_VERSION = max(_VERSION_OF_NOTE.values())
 FOLDER = "checkpoints"
 # The host holds so much of a state on its way to or from the disk, or one array if that is larger.
 IN_FLIGHT_GB = 4
@@ -37,6 +40,8 @@ _PARTIAL = ".rematlab-tmp"
 _LEFTOVER = re.compile(
     rf"{_NAME.pattern}(?P<ours>\{_PARTIAL})?(\.orbax-checkpoint-tmp(-\d+)?|\.deleted)?"
 )
+# How TensorStore, whose errors are all ValueErrors, quotes the system's.
+_ERRNO = re.compile(r"os_error_code='(\d+)'")
 _ORBAX_ENTRY = re.compile(
     rf"{_NOTES}|_METADATA|_sharding|array_metadatas|commit_success\.txt|d|manifest\.ocdbt"
     r"|ocdbt\.process_\d+"
@@ -118,14 +123,41 @@ def _restorer(shapes: Tree) -> ocp.Checkpointer:
     return ocp.Checkpointer(handler)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns of the priority that `_InBatches` asks for, and logs the errors it raises."""
+    return not (record.exc_info or str(record.msg).startswith("No prioritized params"))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """Has a write that fails raise an OSError, and give back the room that it took."""
+    log = logging.getLogger("absl")
+    log.addFilter(_is_news)
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        quoted = _ERRNO.search(str(error))
+        if not (number := int(quoted[1]) if quoted else getattr(error, "errno", None)):
+            raise
+        # Other ranks may still be writing. The next run removes what they leave.
+        if jax.process_count() == 1:
+            for leftover in filter(_is_leftover, list(path.parent.glob(f"{path.name}.*"))):
+                shutil.rmtree(leftover, ignore_errors=True)
+        raise OSError(number, os.strerror(number), str(path)) from error
+    finally:
+        log.removeFilter(_is_news)
+
+
 def save(path: Path, tree: Tree, notes: dict[str, Any]) -> None:
     """Every rank calls this, and writes its own shards."""
     partial = path.with_suffix(_PARTIAL)
-    with _saver() as checkpointer:
-        all_notes = {"version": CHECKPOINT_VERSION if "base" in notes else 2} | notes
-        checkpointer.save(partial, flat(tree), custom_metadata=all_notes, force=True)
-    _wait_for_ranks()
-    checksums.write(partial)
+    version = max((_VERSION_OF_NOTE.get(key, 2) for key in notes), default=2)
+    with _writing(path):
+        with _saver() as checkpointer:
+            all_notes = {"version": version} | notes
+            checkpointer.save(partial, flat(tree), custom_metadata=all_notes, force=True)
+        _wait_for_ranks()
+        checksums.write(partial)
     _wait_for_ranks()
     if ranks.is_first():
         if os.path.lexists(path):

@@ -4,13 +4,14 @@ import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rematlab.loop.files import Reader
+from rematlab.loop.pieces import PIECE
 from rematlab.loop.token_store import ByteTokens, Texts, Tokens
 from rematlab.loop.tokenizer import Tokenizer
 from rematlab.models.samples import MASKED_SHARE
@@ -55,7 +56,7 @@ class Data:
 
     Attributes:
         digest: Of every training token.
-        largest_id: Among the tokens of all documents, with the end token.
+        largest_id: Among the tokens of all documents, with the start and end tokens.
     """
 
     def __init__(
@@ -120,45 +121,76 @@ class Data:
             raise InputError("holds no text. Check the files")
         return examples
 
-    def _joined(self, reader: Reader) -> Tokens:
-        """The end token, and then each document that has tokens, followed by the end token."""
-        dtype = np.uint16 if self._tokenizer.size <= 2**16 else np.int32
-        stream = ByteTokens() if self._tokenizer.dtype == np.uint8 else Tokens(dtype)
-        end = np.array([self._tokenizer.end])
-        stream.extend(end)
-        for parts in self._tokenizer.stream(reader.documents()):
-            before = len(stream)
-            for tokens in parts:
-                stream.extend(tokens)
-            if len(stream) > before:
+    def _joined(self, reader: Reader, opens_with_end: bool) -> Tokens:
+        """Each document that has tokens, between the start token and the end token."""
+        tokenizer = self._tokenizer
+        dtype = np.uint16 if tokenizer.size <= 2**16 else np.int32
+        stream = ByteTokens() if tokenizer.dtype == np.uint8 else Tokens(dtype)
+        end = np.array([tokenizer.end])
+        if opens_with_end:
+            stream.extend(end)
+        for parts in tokenizer.stream(reader.documents()):
+            last = None
+            for tokens in filter(len, parts):
+                stream.extend(tokenizer.started(tokens) if last is None else tokens)
+                last = tokens
+            if last is not None and not tokenizer.is_ended(last):
                 stream.extend(end)
         return stream
 
     def _windows(self, reader: Reader) -> Examples:
-        """Documents joined by the end token, and cut into pieces of `seq_len`."""
-        length, tokenizer, stream = self._length, self._tokenizer, self._joined(reader)
+        """The joined documents, cut into pieces of `seq_len` that each have the start token."""
+        length, tokenizer = self._length, self._tokenizer
+        is_masked = getattr(self._config.cell.model, "task", "") == "masked_lm"
+        opens_with_end = tokenizer.version == 1
+        stream = self._joined(reader, opens_with_end)
         for block in stream.blocks():
             self._hash.update(block.data)
             self.largest_id = max(self.largest_id, int(block.max()))
-        is_masked = getattr(self._config.cell.model, "task", "") == "masked_lm"
+        # Targets are the inputs moved on by one, unless some inputs are masked in their place.
+        size = length if is_masked else length + 1
+        # Without a start token, a piece begins with the last target of the one before.
+        overlap = int(not (tokenizer.start or is_masked))
+        first = len(tokenizer.start) + (is_masked and opens_with_end)
+        stride = size - len(tokenizer.start) - overlap
+        if stride < 1:
+            raise InputError(f"seq_len: {length} leaves no room behind the start token. Raise it")
 
         def make(index: int, draw: int) -> Batch:
-            piece = stream.between(index * length, (index + 1) * length + 1)
-            targets, weights = _padded(piece[1:], length), np.arange(length) < len(piece) - 1
+            at = first + index * stride
+            piece = tokenizer.started(stream.between(at, at + stride + overlap))
             if not is_masked:
                 return {
                     "tokens": _padded(piece[:-1], length),
-                    "targets": targets,
-                    "weights": weights,
+                    "targets": _padded(piece[1:], length),
+                    "weights": np.arange(length) < len(piece) - 1,
                 }
+            targets, weights = _padded(piece, length), np.arange(length) < len(piece)
             weights &= np.random.default_rng([index, draw]).random(length) < MASKED_SHARE
+            if tokenizer.version > 1:
+                weights &= ~np.isin(targets, [*tokenizer.start, tokenizer.end])
             return {
                 "tokens": np.where(weights, tokenizer.mask, targets),
                 "targets": targets,
                 "weights": weights,
             }
 
-        return Examples(range(-(-(len(stream) - 1) // length)), make)
+        return Examples(range(-(-(len(stream) - first - overlap) // stride)), make)
+
+    def _check_pair(self, tokens: int) -> None:
+        if tokens > self._length:
+            raise InputError(
+                f"a pair needs {tokens} tokens, and seq_len is {self._length}. Raise it"
+            )
+
+    def _together(self, reader: Reader) -> Iterator[tuple[list[np.ndarray], ...]]:
+        """Each prompt's tokens and its answer's, as they are in the text that joins the two."""
+        for prompt, answer in reader.pairs():
+            if len(prompt) + len(answer) > PIECE:
+                # Tokenized whole, a text that is far too long could take all of the memory.
+                (parts,) = map(list, self._tokenizer.stream([prompt + answer]))
+                self._check_pair(sum(map(len, parts)) - 1)
+            yield tuple([tokens] for tokens in self._tokenizer.split_pair(prompt, answer))
 
     def _pairs(
         self, reader: Reader, example: Callable[[np.ndarray, np.ndarray], Batch]
@@ -166,19 +198,21 @@ class Data:
         has_encoder = getattr(self._config.cell.model, "has_encoder", False)
         source_tokenizer = self._source_tokenizer if has_encoder else self._tokenizer
         sources, targets = Texts(source_tokenizer.dtype), Texts(self._tokenizer.dtype)
-        left, right = itertools.tee(reader.pairs())
+        pairs: Iterator[tuple[Iterable[np.ndarray], ...]]
+        if has_encoder or self._tokenizer.version == 1:
+            left, right = itertools.tee(reader.pairs())
+            pairs = zip(
+                source_tokenizer.stream(source for source, _ in left),
+                self._tokenizer.stream(target for _, target in right),
+                strict=True,
+            )
+        else:
+            pairs = self._together(reader)
         longest = 0
-        for source, target in zip(
-            source_tokenizer.stream(source for source, _ in left),
-            self._tokenizer.stream(target for _, target in right),
-            strict=True,
-        ):
+        for source, target in pairs:
             first, second = sources.add(source), targets.add(target)
             longest = max(longest, max(first, second) + 1 if has_encoder else (first or 1) + second)
-        if longest > self._length:
-            raise InputError(
-                f"a pair needs {longest} tokens, and seq_len is {self._length}. Raise it"
-            )
+        self._check_pair(longest)
         for texts in (sources, targets):
             for index in range(len(texts)):
                 self._hash.update(texts[index].tobytes() + b"\n")

@@ -109,12 +109,12 @@ class Run:
         self.training, self.folder, self.say = config.training, folder, say
         if jax.default_backend() == "cpu" and (unused := host.unused_accelerator()):
             say(f"Warning: {unused}.")
-        tokenizers = setup.tokenizers_of(config)
-        self.data = None if self.training.is_synthetic else Data(config, tokenizers, say)
-        self.notes = setup.notes_of(config, self.data)
         self.step = max(checkpoints.steps_of(folder), default=0)
         latest = checkpoints.path_of(folder, self.step)
         saved = checkpoints.read_notes(latest) if self.step else {"identity": {}}
+        tokenizers = setup.tokenizers_of(config, upgrade.tokenizer_version(saved))
+        self.data = None if self.training.is_synthetic else Data(config, tokenizers, say)
+        self.notes = setup.notes_of(config, self.data, tokenizers)
         checkpoints.check_match(
             latest, upgrade.identity(saved, self.notes["identity"]), self.notes["identity"]
         )
@@ -144,6 +144,8 @@ class Run:
                 files.HLO: self.executable.as_text() or "",
                 files.TOKENIZERS: json.dumps([one.saved for one in tokenizers]),
             }
+            # First, since what a failed save has left may fill the disk.
+            checkpoints.prune(folder, checkpoints.steps_of(folder))
             output, plan = Output(folder, "train"), program.cell.plan
             if (stored := _stored_plan(folder, plan)) and not output.owns(files.PLAN):
                 output.write(texts, theirs=[files.PLAN])
@@ -151,7 +153,6 @@ class Run:
                 has_layout = config.cell.chooses_layout or (stored and stored.layout)
                 layout = program.cell.layout if has_layout else None
                 output.write(texts | {files.PLAN: plan.replace(layout=layout).to_yaml()})
-            checkpoints.prune(folder, checkpoints.steps_of(folder))
         self._norms()  # Compiled now, so that it is not counted as training.
         self._unread: list[tuple[int, Any]] = []
         self._clock = self._flushed = self._weight = 0.0

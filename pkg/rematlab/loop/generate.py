@@ -34,7 +34,7 @@ def sample(
     seed: int = 0,
     source: Tree = None,
 ) -> list[int]:
-    """Up to `count` tokens after the prompt, ending before the end token."""
+    """Up to `count` tokens after the prompt, ending before any end token."""
 
     @functools.partial(jax.jit, donate_argnums=1)
     def advance(params: Tree, cache: Any, tokens: jax.Array) -> Any:
@@ -50,7 +50,7 @@ def sample(
     made: list[int] = []
     while len(made) < count:
         tokens, cache = advance(params, cache, tokens)
-        if (token := int(tokens[0, 0])) == tokenizer.end:
+        if (token := int(tokens[0, 0])) in tokenizer.stops:
             break
         made.append(token)
     return made
@@ -70,7 +70,7 @@ def generate(
     Args:
         run: A run's folder, or one of its checkpoints.
         prompt: May be empty for a language model.
-        max_tokens: It also stops at the end token, and at the model's last position.
+        max_tokens: It also stops at an end token, and at the model's last position.
         temperature: 0 is greedy.
         seed: Of the sampling.
         ema: Whether to use the averaged weights.
@@ -91,7 +91,8 @@ def generate(
     tokenizer, source_tokenizer = (Tokenizer(**one) for one in saved)
     spec, source = cell.model, None
     assert isinstance(spec, ModelSpec) and cell.seq_len
-    (tokens,) = (source_tokenizer if spec.has_encoder else tokenizer).encode([prompt])
+    (own,) = (source_tokenizer if spec.has_encoder else tokenizer).encode([prompt])
+    tokens = own if spec.has_encoder else tokenizer.started(own)
     limit = cell.seq_len if spec.has_encoder else spec.position_limit or MAX_TOKENS
     if len(tokens) >= limit:
         raise InputError(
@@ -99,12 +100,9 @@ def generate(
         )
     if spec.has_encoder:
         source = jax.tree.map(lambda x: x[None], source_of(tokens, limit, source_tokenizer.end))
-        tokens = np.array([], int)
+        own = tokens = np.array([], int)
     start = tokens.tolist() or [tokenizer.end]
-    count, decoder = (
-        min(max_tokens, limit + 1 - len(start)),
-        Decoder(spec, cell.dtype, cell.param_dtype),
-    )
-    return tokenizer.decode(
-        sample(decoder, params, start, count, tokenizer, temperature, seed, source)
-    )
+    count = min(max_tokens, limit + 1 - len(start))
+    decoder = Decoder(spec, cell.dtype, cell.param_dtype)
+    made = sample(decoder, params, start, count, tokenizer, temperature, seed, source)
+    return tokenizer.decode(made, after=own.tolist())

@@ -35,7 +35,7 @@ def _by_module(names: Names, adapters: Tree, rank: int) -> dict[str, Factors]:
             own, outputs = names.columns(path, stored) if stored.fused else (slice(None), len(b))
             whole = np.zeros((outputs, rank), np.float32)
             whole[own] = b
-            found[f"{names.family.model}.{stored.name}"].append((a.reshape(-1, rank).T, whole))
+            found[names.module(path, layer)].append((a.reshape(-1, rank).T, whole))
     return {
         module: (np.concatenate([a for a, _ in parts]), np.concatenate([b for _, b in parts], 1))
         for module, parts in found.items()

@@ -1,7 +1,7 @@
 """From a training config to its tokenizers, step and first state."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from rematlab.loop.base_weights import (
     checkpoint_of,
     first_adapters,
     has_adapters,
+    name_unused,
     trained_part,
     with_base,
 )
 from rematlab.loop.data import Data
 from rematlab.loop.evaluation import Metric
+from rematlab.loop.hf_tokenizer import tokenizer_named
 from rematlab.loop.optimizer import optimizer_for
-from rematlab.loop.tokenizer import Tokenizer
+from rematlab.loop.tokenizer import VERSION, Tokenizer
 from rematlab.loop.unused import unused_keys
 from rematlab.models.build import workload_of
 from rematlab.models.hf_weights import load_weights
@@ -51,14 +53,14 @@ _FIXED_TRAINING = (
 )
 
 
-def tokenizers_of(config: TrainConfig) -> list[Tokenizer]:
+def tokenizers_of(config: TrainConfig, version: int = VERSION) -> list[Tokenizer]:
     """For targets, and for an encoder's source."""
     training, model = config.training, config.cell.model
     made: list[Tokenizer] = []
     for key, size_key in (("tokenizer", "vocab"), ("source_tokenizer", "source_vocab")):
         with located(key):
             name = getattr(training, key)
-            made.append(Tokenizer.named(name, config.folder) if name else made[0])
+            made.append(tokenizer_named(name, config.folder, version) if name else made[0])
             vocab = getattr(model, size_key, None) or getattr(model, "vocab", None)
             if vocab and made[-1].size > vocab and not training.is_synthetic:
                 raise InputError(
@@ -84,9 +86,17 @@ def identity(config: TrainConfig, data: Data | None) -> dict[str, Any]:
     return fields | ({"devices": cell.devices} if training.combine == "adasum" else {})
 
 
-def notes_of(config: TrainConfig, data: Data | None) -> dict[str, Any]:
+def notes_of(
+    config: TrainConfig, data: Data | None, tokenizers: Sequence[Tokenizer]
+) -> dict[str, Any]:
     """What each checkpoint says of its run."""
-    return {"identity": identity(config, data), "model": model_to_dict(config.cell.model)}
+    fixed = identity(config, data)
+    notes: dict[str, Any] = {"identity": fixed, "model": model_to_dict(config.cell.model)}
+    if (version := max(one.version for one in tokenizers)) > 1:
+        notes["tokenizer_version"] = version
+        if data:
+            fixed["start and end tokens"] = [[*one.start, one.end] for one in tokenizers]
+    return notes
 
 
 def program_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Program:
@@ -113,13 +123,16 @@ def random_state(config: TrainConfig, program: Program) -> TrainState:
     return program.step.init(config.training.seed).replace(tx=None)
 
 
-def _first_with_adapters(config: TrainConfig, step: Step) -> tuple[TrainState, Base]:
+def _first_with_adapters(
+    config: TrainConfig, step: Step, say: Callable[[str], None]
+) -> tuple[TrainState, Base]:
     seed, base, path = config.training.seed, base_of(config), checkpoint_of(config)
     if path and Base.of_checkpoint(checkpoints.read_notes(path)):
         adapters = checkpoints.restore(path, {"params": floats(step.state_shapes.params)})["params"]
+        name_unused(path, adapters, say)
     else:
         adapters = first_adapters(step, seed)
-    params, base = with_base(base, step, adapters)
+    params, base = with_base(base, step, adapters, say)
     return step.adopt(params, seed).replace(tx=None), base
 
 
@@ -132,11 +145,11 @@ def first_state(
         if has_adapters(config.cell):
             if not init:
                 say("init: is not given, so the adapters are trained on frozen random weights.")
-            return _first_with_adapters(config, program.step)
+            return _first_with_adapters(config, program.step, say)
         if is_hub_model(init):
             if isinstance(config.cell.model, UserModel):
                 raise InputError("hf: weights fit no model of your own. Load them in its `init`")
-            params = load_weights(str(init), shapes, config.folder)
+            params = load_weights(str(init), shapes, config.folder, say)
         elif path := checkpoint_of(config):
             if Base.of_checkpoint(checkpoints.read_notes(path)):
                 raise InputError(f"{path}: holds only adapters. Give the model their lora_rank")
@@ -146,6 +159,9 @@ def first_state(
                 lambda: {"params": random_state(config, program).params},
                 say,
             )["params"]
+            # Of version 1, which names its weights otherwise, the upgrade has said so.
+            if checkpoints.read_notes(path)["version"] > 1:
+                name_unused(path, shapes, say)
         else:
             return random_state(config, program), None
     return program.step.adopt(params, config.training.seed).replace(tx=None), None

@@ -2,25 +2,15 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rematlab.loop import pieces
-from rematlab.spec.errors import InputError, quote
-from rematlab.spec.hub import is_hub_model, model_file, read_json
-from rematlab.spec.training import BYTES
 
-_END_WORDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "[SEP]")
+VERSION = 2
 # Short texts are tokenized together, on all cores, up to this many characters or texts.
 _BATCH_CHARACTERS, _BATCH_TEXTS = 2**20, 2**12
-
-
-def _stated_ends(config: Path) -> list[object]:
-    """The `eos_token_id` of a model's config, if there is that file."""
-    stated = read_json(config).get("eos_token_id") if config.is_file() else None
-    return stated if isinstance(stated, list) else [stated]
 
 
 def _whole_characters(text: str) -> str:
@@ -29,16 +19,40 @@ def _whole_characters(text: str) -> str:
 
 
 class Tokenizer:
-    """`end` parts documents, and starts and ends a target. For bytes it is 256.
+    """A vocabulary with its special tokens. The defaults are those of `bytes`.
 
     Attributes:
+        end: Ends each document and each target.
+        version: Of the conventions, which a run keeps for life. Version 2 follows `transformers`.
+            Version 1 has no start token and one end token, puts that before the first document,
+            and tokenizes a prompt and its answer apart.
+        start: The tokens that begin every input of the model. There are none, or as a rule one.
+        stops: The tokens that end sampling.
+        mask: Hides a token from a masked language model.
         size: One more than the largest id.
         dtype: Of the arrays that it gives.
         saved: What `Tokenizer(**saved)` needs to make this one again.
     """
 
-    def __init__(self, definition: str | None = None, end: int = 256) -> None:
-        self.saved, self.end = {"definition": definition, "end": end}, end
+    def __init__(
+        self,
+        definition: str | None = None,
+        end: int = 256,
+        version: int = 1,
+        start: Sequence[int] = (),
+        other_ends: Sequence[int] = (),
+        mask: int | None = None,
+    ) -> None:
+        self.end, self.version, self.start = end, version, list(start)
+        self.stops = {end, *other_ends}
+        self.saved: dict[str, Any] = {"definition": definition, "end": end}
+        if version > 1:
+            self.saved |= {
+                "version": version,
+                "start": start,
+                "other_ends": other_ends,
+                "mask": mask,
+            }
         self._inner: Any = None
         if definition:
             import tokenizers
@@ -46,34 +60,35 @@ class Tokenizer:
             self._inner = tokenizers.Tokenizer.from_str(definition)
             self._inner.no_truncation()
             self._inner.no_padding()
-        self.size = max([end, *(self._inner.get_vocab().values() if definition else ())]) + 1
+            # A post-processor may trim the spaces off a token's offsets.
+            self._inner.post_processor = tokenizers.processors.Sequence([])
+        self.size = (
+            max([end, *start, *(self._inner.get_vocab().values() if definition else ())]) + 1
+        )
         self.dtype = np.dtype(np.int32 if definition else np.uint8)
-        self.mask = (definition and self._inner.token_to_id("[MASK]")) or end
+        self.mask = mask or (definition and self._inner.token_to_id("[MASK]")) or end
 
-    @classmethod
-    def named(cls, name: str, folder: Path) -> "Tokenizer":
-        """`bytes`, `hf:NAME` or `hf:NAME@REVISION`."""
-        if name.strip().lower() == BYTES:
-            return cls()
-        if not is_hub_model(name):
-            raise InputError(f"{quote(name)} is no tokenizer. Write bytes or hf:NAME")
-        path = model_file(name, folder, "tokenizer.json")
-        try:
-            made = cls(path.read_text(encoding="utf-8-sig") or "{}")
-        except Exception as error:  # The library raises nothing narrower.
-            raise InputError(f"{path}: not a tokenizer: {error}") from None
-        beside = path.with_name("config.json")
-        try:
-            config = model_file(name, folder, "config.json")
-        except InputError:  # A repository may hold a tokenizer alone.
-            config = beside
-        words = [made._inner.token_to_id(word) for word in _END_WORDS]
-        ends = [*_stated_ends(config), *words, *_stated_ends(beside)]
-        if (end := next((t for t in ends if isinstance(t, int) and t >= 0), None)) is None:
-            raise InputError(
-                f"{path}: has no end token. Put eos_token_id in a config.json beside it"
-            )
-        return cls(made.saved["definition"], end)  # type: ignore[arg-type]
+    def started(self, tokens: np.ndarray) -> np.ndarray:
+        """The tokens behind the start token, unless they already begin with it."""
+        if tokens[: len(self.start)].tolist() == self.start:
+            return tokens
+        return np.concatenate([np.array(self.start, tokens.dtype), tokens])
+
+    def is_ended(self, tokens: np.ndarray) -> bool:
+        """Whether a text brings its own end token, and so gets no other."""
+        return self.version > 1 and tokens[-1:].tolist() == [self.end]
+
+    def split_pair(self, prompt: str, answer: str) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of the two as one text, from the start token up to the end token.
+
+        They are split before the first token that holds any character of the answer.
+        """
+        encoded = self._inner.encode(_whole_characters(prompt + answer), add_special_tokens=False)
+        tokens = self.started(np.array(encoded.ids, self.dtype))
+        of_answer = sum(stop > len(prompt) for _, stop in encoded.offsets)
+        # Nothing predicts the first token, even if it holds all of the prompt and more.
+        cut = max(len(tokens) - of_answer, len(self.start), int(bool(prompt)))
+        return tokens[:cut], tokens[cut : len(tokens) - self.is_ended(tokens)]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's tokens, with no special ones added."""
@@ -117,8 +132,13 @@ class Tokenizer:
         whole = list(map(_whole_characters, texts))
         return [one.ids for one in self._inner.encode_batch_fast(whole, add_special_tokens=False)]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text of some tokens."""
+    def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text of some tokens, as it reads behind those in `after`."""
         if self._inner is None:
             return bytes(token for token in tokens if token < 256).decode(errors="replace")
-        return self._inner.decode(list(tokens), skip_special_tokens=False)
+        # Decoded alone, the first token may lose its space.
+        before = list(after) if self.version > 1 else []
+        known, whole = self._inner.decode_batch(
+            [before, [*before, *tokens]], skip_special_tokens=False
+        )
+        return whole[len(known) :]

@@ -1,4 +1,4 @@
-"""Restores a checkpoint of version 1 whose arrays are arranged otherwise than today's state.
+"""Goes on from checkpoints of earlier versions.
 
 Version 1 has no loss scale. For a user's model it may hold copies of a shared weight, train a
 buffer, or keep by layer the state of an optimizer that needs the whole tree.
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rematlab.loop import checkpoints
+from rematlab.loop import checkpoints, tokenizer
 from rematlab.spec.errors import InputError
 from rematlab.spec.model import ModelSpec
 from rematlab.workload import Tree
@@ -69,6 +69,11 @@ def identity(notes: dict[str, Tree], now: dict[str, Tree]) -> dict[str, Tree]:
         key: True for key, x in old.items() if x and isinstance(x, str) and new.get(key) is True
     }
     return saved | {"model.args": json.dumps(old, sort_keys=True)}
+
+
+def tokenizer_version(notes: dict[str, Tree]) -> int:
+    """The conventions that a checkpoint's run has learnt; without a checkpoint, today's."""
+    return notes.get("tokenizer_version", 1) if "version" in notes else tokenizer.VERSION
 
 
 def _listing(keys: list[str]) -> str:

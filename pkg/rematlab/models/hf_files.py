@@ -41,7 +41,11 @@ def _fp8_tensor(path: Path, key: str) -> np.ndarray:
 
 
 class Tensors:
-    """Reads each when it is asked for, by its name without the model's prefix."""
+    """Reads each when it is asked for, by its name without the model's prefix.
+
+    Attributes:
+        unread: The names of those that were not asked for so far.
+    """
 
     def __init__(self, reference: str, folder: Path) -> None:
         from safetensors import SafetensorError, safe_open
@@ -61,10 +65,12 @@ class Tensors:
             for key in file.keys():  # noqa: SIM118
                 name = _PREFIX.sub("", key).replace("LayerNorm.gamma", "LayerNorm.weight")
                 self._places[name.replace("LayerNorm.beta", "LayerNorm.bias")] = path, file, key
+        self.unread = set(self._places)
 
     def _stored(self, name: str) -> np.ndarray:
         if name not in self._places:
             raise InputError(f"{self._reference}: has no tensor {name}. Use the model's own config")
+        self.unread.discard(name)
         path, file, key = self._places[name]
         is_fp8 = file.get_slice(key).get_dtype() == "F8_E4M3"
         return _fp8_tensor(path, key) if is_fp8 else file.get_tensor(key)

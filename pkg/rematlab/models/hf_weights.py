@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -10,7 +12,7 @@ from jax.tree_util import DictKey, KeyPath
 
 from rematlab.models.frozen import is_whole_weight, names_along
 from rematlab.models.hf_files import Tensors
-from rematlab.models.loading import loaded, unmarked
+from rematlab.models.loading import loaded, unmarked, unused_line
 from rematlab.spec.errors import InputError, located
 from rematlab.spec.families.family import Family, Stored
 from rematlab.spec.hf_config import family_of
@@ -18,6 +20,8 @@ from rematlab.spec.hub import model_file, read_json
 from rematlab.workload import Tree
 
 _ARRAYS_OF_A_LAYER = ("kernel", "scale", "bias", "lora_a", "lora_b")
+# Older files hold these tables, which follow from the config.
+_BUFFER = re.compile(r"(rotary_emb\.inv_freq|position_ids|\.attn\.(masked_)?bias)$")
 
 
 class Names:
@@ -53,6 +57,12 @@ class Names:
             found = found._replace(name=f"{self.family.layers}.{number}.{found.name}")
         return found if is_of_layer else found._replace(suffixes=("", ""))
 
+    def module(self, path: KeyPath, layer: int) -> str:
+        """The full name of a layer's matrix in a model that `transformers` has loaded."""
+        renamed = self.family.modules.get("/".join(names_along(path)[1:-1]))
+        name = renamed.format(layer) if renamed else self.stored(path, layer).name
+        return f"{self.family.model}.{name}"
+
     def columns(self, path: KeyPath, stored: Stored) -> tuple[slice, int]:
         """Which outputs of their fused matrix are this weight's, and how many that has."""
         place = stored.fused.index(names_along(path)[-2])
@@ -73,6 +83,7 @@ class Reader:
     def __init__(self, reference: str, shapes: Tree, folder: Path = Path()) -> None:
         self._reference, self._names = reference, Names(reference, shapes, folder)
         self._tensors = Tensors(reference, folder)
+        self._stored = frozenset(self._tensors.unread)
 
     def __call__(self, path: KeyPath, layer: int | None) -> np.ndarray:
         stored, shape = self._names.stored(path, layer), self._names.shape(path)
@@ -102,7 +113,41 @@ class Reader:
         array = array.reshape(shape)
         return array.astype(np.float32) + stored.offset if stored.offset else array
 
+    def account_for_the_rest(self, say: Callable[[str], None]) -> None:
+        """Once all weights are read: name the stored ones that belong to no part of the model.
 
-def load_weights(reference: str, shapes: Tree, folder: Path = Path()) -> Tree:
-    """The weights of `hf:NAME`, as `loaded` gives them."""
-    return loaded(shapes, Reader(reference, shapes, folder))
+        Raises:
+            InputError: If a part that the model has is stored with a weight that it lacks.
+        """
+        family, tensors = self._names.family, self._tensors
+        read, copies = self._stored - tensors.unread, dict(family.copies)
+        if head := family.tensors.get("unembedding"):
+            copies[str(head)] = str(family.tensors["tokens"])
+        for copy, original in copies.items():
+            if copy in tensors.unread and not np.array_equal(tensors[copy], tensors[original]):
+                untie = f"Write `model: {{name: untied, base: {self._reference}, tied: false}}`"
+                raise InputError(
+                    f"{self._reference}: stores a {copy} that differs from {original}, and the "
+                    f"model ties the two. {untie if copy == head else 'Store one of them'}"
+                )
+        # A part is a whole layer, or a module outside of the layers.
+        part = re.compile(rf"{re.escape(family.layers)}\.\d+\.|.*\.(?=weight$)")
+        parts = tuple({found[0] for found in map(part.match, [*read, *copies]) if found})
+        unused = sorted(name for name in tensors.unread if not _BUFFER.search(name))
+        if stray := next((name for name in unused if name.startswith(parts)), None):
+            raise InputError(
+                f"{self._reference}: stores {stray}, which the model has no place for. Use the "
+                "model's own config, or remove that tensor from a copy of the files"
+            )
+        if unused:
+            say(unused_line(self._reference, unused))
+
+
+def load_weights(
+    reference: str, shapes: Tree, folder: Path = Path(), say: Callable[[str], None] = print
+) -> Tree:
+    """The weights of `hf:NAME`, as `loaded` gives them. `say` is told of any that are left over."""
+    reader = Reader(reference, shapes, folder)
+    params = loaded(shapes, reader)
+    reader.account_for_the_rest(say)
+    return params

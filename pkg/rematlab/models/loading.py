@@ -1,11 +1,12 @@
 """Puts weights on the devices as they are read, in the dtype and the shards that they keep."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
 
 from rematlab.models.frozen import ADAPTERS, Quantized, is_whole_weight, names_along, quantized
+from rematlab.spec.units import count_of
 from rematlab.workload import Frozen, Tree
 
 Read = Callable[[jax.tree_util.KeyPath, int | None], np.ndarray]
@@ -48,6 +49,12 @@ class _Shards:
 def unmarked(weight: Tree) -> jax.ShapeDtypeStruct | Quantized:
     """One weight without any `Frozen` mark. Its `shape` is that of the plain array."""
     return weight.value if isinstance(weight, Frozen) else weight
+
+
+def unused_line(source: object, names: Sequence[str]) -> str:
+    """What a run says of stored weights that its model has no part for."""
+    count, some = count_of(len(names), "tensor"), ", ".join(dict.fromkeys([names[0], names[-1]]))
+    return f"init: left out {count} of {source} that the model has no part for, such as {some}."
 
 
 def loaded(shapes: Tree, read: Read) -> Tree:

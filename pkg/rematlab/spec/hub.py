@@ -12,6 +12,8 @@ from rematlab.spec.yaml_text import read_text
 
 # A classifier's config lists every label.
 MAX_JSON_BYTES = 16 * 2**20
+# Beside config.json, these may name a tokenizer's special tokens.
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "generation_config.json")
 _PINNED = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
 
 
@@ -68,3 +70,12 @@ def read_json(path: Path) -> dict[str, Any]:
         if not isinstance(data, dict):
             raise InputError(f"expected a JSON object, not {quote(data)}")
     return data
+
+
+def optional_json(reference: str, folder: Path, filename: str) -> dict[str, Any]:
+    """The mapping in one of a model's files, which is empty if the model has no such file."""
+    try:
+        path = model_file(reference, folder, filename)
+    except InputError:
+        return {}
+    return read_json(path) if path.is_file() else {}

@@ -67,5 +67,23 @@ _VIT = _BOTH | {
     **{"attention_norm": "layernorm_before", "mlp_norm": "layernorm_after"},
     **{f"attention/{name}": f"attention.attention.{name}" for name in _QKV},
 }
-BERT = Family(("BertForMaskedLM",), _bert, _BERT, layers="encoder.layer", model="bert")
-VIT = Family(("ViTForImageClassification",), _vit, _VIT, layers="encoder.layer", model="vit")
+_VIT_MODULES = {
+    **{f"attention/{name}": f"layers.{{}}.attention.{name[0]}_proj" for name in (*_QKV, "out")},
+    **{"mlp_in": "layers.{}.mlp.fc1", "mlp_out": "layers.{}.mlp.fc2"},
+}
+BERT = Family(
+    ("BertForMaskedLM",),
+    _bert,
+    _BERT,
+    layers="encoder.layer",
+    model="bert",
+    copies={"cls.predictions.decoder.bias": "cls.predictions.bias"},
+)
+VIT = Family(
+    ("ViTForImageClassification",),
+    _vit,
+    _VIT,
+    layers="encoder.layer",
+    model="vit",
+    modules=_VIT_MODULES,
+)

@@ -113,6 +113,10 @@ class Family(NamedTuple):
         layers: What comes before a layer's number.
         model: What comes before that in `transformers`. Files may or may not have it.
         defaults: What `transformers` takes for a key that is missing.
+        copies: Tensors that a file may hold beside the one that they are tied to, by their names.
+            Every family's head and embedding are such a pair too.
+        modules: Where `transformers` names a layer's matrix otherwise than its files do, that name.
+            `{}` stands for the layer's number.
         handles: A pattern of the keys that it reads, and that other families would refuse.
     """
 
@@ -122,4 +126,6 @@ class Family(NamedTuple):
     layers: str = "layers"
     model: str = "model"
     defaults: Mapping[str, Any] = {}
+    copies: Mapping[str, str] = {}
+    modules: Mapping[str, str] = {}
     handles: str | None = None
