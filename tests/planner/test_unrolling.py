@@ -12,6 +12,7 @@ from rematlab.planner.layouts import proof
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.unrolling import _estimates, unrolled
 from rematlab.planner.limits import NO_LIMITS, Limits
+from rematlab.planner.maxtext import plan_settings
 from tests.analysis.test_targets import need
 from tests.helpers import TINY_LLAMA, cell
 from tests.planner.cases import quiet
@@ -76,7 +77,9 @@ def test_the_answer_says_what_its_runners_up_are_compared_with():
 def test_it_keeps_to_what_maxtext_can_run():
     option, looped = solved(limits=Limits(maxtext=True))
     option.bound = looped
-    assert unrolled(option, looped).cell.plan == NAMES.replace(unroll=True)
+    found = unrolled(option, looped).cell
+    settings = plan_settings(found.plan, found)
+    assert (settings["remat_policy"], settings["scan_layers"]) == ("none", False)
 
 
 @pytest.mark.parametrize(

@@ -21,5 +21,5 @@ def default_budget(capacity: int, target: Target | None) -> int:
 
 
 def budget_of(cell: Cell) -> int:
-    """The cell's `memory_limit`, or what JAX may use of its device."""
+    """The cell's `memory_limit`, or what JAX may use of its device, less the margin."""
     return cell.memory_limit or default_budget(capacity_bytes(cell), cell.target)
