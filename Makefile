@@ -21,7 +21,7 @@ $(install_with_$(INSTALLER)) $(PACKAGES) || { test $(INSTALLER) = uv && $(instal
 touch "$@"
 endef
 
-.PHONY: all install test test-slow lint acceptance benchmark
+.PHONY: all install test test-slow lint acceptance benchmark verify-bundle
 
 all: $(VENV)/.installed
 	"$(BIN)/python" -m snakemake --cores all
@@ -48,6 +48,14 @@ acceptance: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed
 	"$(BIN)/python" -m benchmarks.kernels
+
+# The machine that the bundle is for: its Python, and what `uname -m` prints there.
+BUNDLE_PYTHON ?= 3.12
+BUNDLE_PROCESSOR ?= x86_64
+BUNDLE ?= dist/verify-bundle
+
+verify-bundle: | $(BIN)/python
+	"$(BIN)/python" tools/verify_bundle/build.py --python "$(BUNDLE_PYTHON)" --processor "$(BUNDLE_PROCESSOR)" "$(BUNDLE)"
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rematlab needs Python 3.11 or newer: make PYTHON=python3.12")'
