@@ -48,7 +48,7 @@ def main() -> None:
         unchanged = step.under(None)
     with _timed("tracing the step under a plan", tracing):
         plain = step.under(PLAIN)
-    (graph,) = plain.graphs
+        (graph,) = step.graphs
     with _timed("finding pieces, in 4 traces", own):
         for _ in range(4):
             _ = Graph(jax.extend.core.ClosedJaxpr(graph.jaxpr, ())).digest
@@ -61,8 +61,8 @@ def main() -> None:
     saved_bytes = sum(map(reading.forward.kept_bytes, reading.forward.kept))
     stats = SimpleNamespace(argument_size_in_bytes=0, temp_size_in_bytes=saved_bytes)
     with _timed("costs and chains", own):
-        model = StepModel(plain, Compiled(saved_bytes, 0, None, stats), rates, False)
-        model.fields(model.front[len(model.front) // 2])
+        model = StepModel([graph], plain, Compiled(saved_bytes, 0, None, stats), rates, False)
+        model.fields((front := model.front())[len(front) // 2])
     print(
         f"{len(graph.equations):,} equations in the loss, {len(reading.jaxpr.eqns):,} in the step"
     )

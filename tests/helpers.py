@@ -62,6 +62,12 @@ def distance(actual, expected):
     return np.linalg.norm(flat(actual) - flat(expected)) / np.linalg.norm(flat(expected))
 
 
+def peak_of(compiled):
+    stats = compiled.memory_analysis()
+    given = stats.argument_size_in_bytes - stats.alias_size_in_bytes
+    return given + stats.output_size_in_bytes + stats.temp_size_in_bytes
+
+
 def python(*args, cwd=ROOT, check=True, **options):
     command = [sys.executable, *map(str, args)]
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)

@@ -1,10 +1,7 @@
-import collections
-
 import jax
 import pytest
 
 from tests.cut.examples import EXAMPLES, check_example
-from tests.cut.programs import check_program
 
 pytestmark = pytest.mark.acceptance
 
@@ -15,9 +12,3 @@ def test_an_example_trains_as_its_plain_version(name):
     error = check_example(name, 0.75 if jax.__version__.startswith("0.10.") else 0.5)
     print(f"\n{name}: error {error:.1e}")
     assert error < 1e-4
-
-
-def test_200_drawn_programs_give_the_plain_gradient_and_their_plans_fit():
-    compiles = collections.Counter(map(check_program, range(200)))
-    print(f"\nprograms by the compiles of their search: {compiles}")
-    assert None not in compiles

@@ -6,8 +6,7 @@ import jax
 from flax import nnx
 
 import rematlab
-from tests.cut.programs import peak_of
-from tests.helpers import ROOT, distance
+from tests.helpers import ROOT, distance, peak_of
 
 EXAMPLES = ROOT / "examples/any_step"
 

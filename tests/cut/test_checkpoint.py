@@ -12,9 +12,10 @@ from jax.experimental import pallas as pl
 
 import rematlab
 from rematlab import Plan
-from tests.cut.programs import BATCH, HIDDEN, WIDTH, mlp, peak_of, tagged
-from tests.helpers import distance
+from tests.differential.layers import HIDDEN, WIDTH, mlp, tagged
+from tests.helpers import distance, peak_of
 
+BATCH = 64
 DOT_FLOPS = 2 * BATCH * WIDTH * HIDDEN
 
 
@@ -134,22 +135,6 @@ def test_other_transformations_give_the_same(transform):
         jax.jit(transform(f))(*arguments(2)) for f in (rematlab.checkpoint(chain), chain)
     )
     assert distance(ours, plain) < 1e-5
-
-
-def test_effects_happen_as_often_as_under_jax_checkpoint():
-    calls = []
-
-    def noisy(w, x, key):
-        jax.debug.callback(lambda x: calls.append(1), x)
-        return mlp(w, x, key)
-
-    counts = []
-    for wrap in (rematlab.checkpoint, jax.checkpoint):
-        calls.clear()
-        jax.jit(jax.grad(wrap(lambda p, x: chain(p, x, noisy))))(*arguments(3))
-        jax.effects_barrier()
-        counts.append(len(calls))
-    assert counts[0] == counts[1] >= 3
 
 
 def test_what_jax_checkpoint_refuses_runs_once():

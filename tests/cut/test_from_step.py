@@ -15,7 +15,7 @@ from rematlab.measure.turns import SharedArguments
 from rematlab.planner import planning
 from rematlab.remat.cut import checkpoint as checkpoint_module
 from tests import helpers
-from tests.cut.programs import peak_of
+from tests.helpers import peak_of
 
 SCRIPT = """
 import jax

@@ -12,8 +12,8 @@ from flax import nnx
 import rematlab
 from rematlab.results.modules import module_groups
 from rematlab.spec.units import parse_bytes
-from tests.cut.programs import peak_of
 from tests.cut.test_jit import step_of
+from tests.helpers import peak_of
 
 BATCH, WIDTH, HIDDEN, LAYERS = 256, 8, 64, 6
 X = jax.ShapeDtypeStruct((BATCH, WIDTH), jnp.float32)

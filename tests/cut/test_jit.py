@@ -14,9 +14,10 @@ from rematlab.analysis.user_step import UserStep
 from rematlab.planner.cut import search as cut_search
 from rematlab.planner.cut.search import StepSearch
 from rematlab.planner.solver import Link, best_chains
-from tests.cut.programs import check_program, peak_of
+from rematlab.remat.cut.stored import to_store
+from rematlab.spec.plan import Segment
 from tests.cut.test_checkpoint import arguments, chain, scanned
-from tests.helpers import distance
+from tests.helpers import distance, peak_of
 
 
 def step_of(loss):
@@ -40,11 +41,6 @@ def halved():
         budget,
         rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget).plan(*args),
     )
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_drawn_program_gives_the_plain_gradient_and_its_plan_fits(seed):
-    assert check_program(seed) <= 8
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -117,8 +113,8 @@ def test_a_plan_file_serves_its_own_function_alone(halved, tmp_path):
         rematlab.apply_stack(lambda w, x, *_: x, jnp.ones(2), jnp.ones(2), found.plan)
 
 
-def test_only_a_plan_with_functions_needs_version_2(halved):
-    assert (halved[2].plan.to_dict()["version"], Plan().to_dict()["version"]) == (2, 1)
+def test_only_a_plan_with_searched_segments_needs_version_4(halved):
+    assert (halved[2].plan.to_dict()["version"], Plan().to_dict()["version"]) == (4, 1)
 
 
 def test_when_nothing_fits_it_says_the_least_and_what_holds_it():
@@ -201,7 +197,7 @@ def test_a_plan_is_refused_for_inputs_of_another_width():
     narrow, wide = ((jnp.ones((n, 8)), jnp.ones((4, n))) for n in (2, 64))
     step = UserStep.of(jax.grad(rematlab.checkpoint(loss)), narrow, None)
     (graph,) = step.under(Plan()).graphs
-    plan = Plan(functions=[{"digest": graph.digest, "segments": [{"piece": 0}]}])
+    plan = Plan(functions=[to_store(graph, [Segment(piece=0)])])
     assert rematlab.checkpoint(loss, plan)(*narrow) == loss(*narrow)
     with pytest.raises(rematlab.InputError, match="does not match"):
         rematlab.checkpoint(loss, plan)(*wide)

@@ -36,6 +36,6 @@ def test_an_unknown_gpu_exchanges_over_its_bus_and_not_at_its_memorys_rate(monke
         on_card.setattr(timing, "typical_seconds", lambda runs, seconds: [1e-5] * len(runs))
         rates = timing.local_rates.__wrapped__()
     assert rates.memory_bandwidth > 1e12
-    monkeypatch.setattr(timing, "local_rates", lambda: rates)
+    monkeypatch.setattr(timing, "local_rates", lambda dtype: rates)
     # Two devices each send half the gradient twice. PCIe 4.0 carries at most 32 GB/s.
     assert network_s(cell(MLP, devices=2)) > WEIGHT_BYTES / 32e9

@@ -39,6 +39,7 @@ SAMPLE = ["--prompt", "keep", "--temperature", "0.7", "--max-tokens", "16"]
 OWN_HUB = {"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
 # What a user may delete, and what names the machine that made it.
 DROPPED = (".snakemake", "cache", "logs", "*.log", "*lock", "config-*.json", "__pycache__")
+DROPPED += ("hlo.txt",)
 
 
 def rematlab(*args):
@@ -149,8 +150,6 @@ def outputs():
 
 
 def without_paths(folder):
-    for path in folder.rglob("hlo.txt"):
-        path.write_text(path.read_text().partition("\n")[0] + "\n")
     for path in folder.rglob("manifest.json"):
         path.write_text(path.read_text().replace(f"{folder}/", ""))
 

@@ -74,9 +74,13 @@ def test_gradients_of_params_input_and_shared_equal_a_plain_loop(plan, depth):
 def test_binomial_evaluates_the_optimal_number_of_blocks(depth, snapshots):
     calls = []
 
+    def counted(x):
+        calls.append(1)
+        return x
+
     def block(w, x, shared, ctx):
-        jax.debug.callback(lambda: calls.append(1))
-        return jnp.tanh(x @ w)
+        seen = jax.pure_callback(counted, x, jax.lax.stop_gradient(x))
+        return jnp.tanh((x + seen) @ w / 2)
 
     plan = Plan(schedule="binomial", snapshots=snapshots)
     step = jax.value_and_grad(lambda w: apply_stack(block, w, jnp.ones((1, 8)), plan).sum())

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import jax
 
+from rematlab.analysis.absent import yielding_to_step
+from rematlab.analysis.offloading import CANNOT_OFFLOAD
 from rematlab.jaxprs import closed_over_bytes
 from rematlab.runtime import host
 from rematlab.runtime.exhaustion import is_out_of_memory, memory_reason
@@ -19,8 +21,11 @@ from rematlab.spec.units import format_bytes
 
 _SIZE = r"([\d.]+)([KMGT]?)"
 _NEEDED = re.compile(rf"(?:Used|HLO temporaries \(|Total hbm usage >=|Allocation \(size=) ?{_SIZE}")
-# S(5) marks a buffer on the host.
-_HOST_IN_INNER_LOOP = re.compile(r"Expected instruction to have shape equal to .*S\(5\)", re.DOTALL)
+# S(5) marks a buffer on the host. From JAX 0.12 on, XLA has words of its own for loops.
+_HOST_IN_INNER_LOOP = re.compile(
+    r"Expected instruction to have shape equal to .*S\(5\)|must stay in a consistent memory space",
+    re.DOTALL,
+)
 # Only older versions of XLA have this option, and the quicker code generator that it turns to.
 _OLD_EMITTERS = "xla_cpu_use_fusion_emitters"
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0, _OLD_EMITTERS: False}
@@ -141,7 +146,7 @@ def _with_embedded(stats: MemoryStats, size: int) -> MemoryStats:
 
 def compile_traced(traced: jax.stages.Traced, **choices: bool) -> Compiled:
     """Lower, and then `compile_lowered`."""
-    return compile_lowered(traced.lower(), embedded_bytes(traced), **choices)
+    return compile_lowered(yielding_to_step(traced).lower(), embedded_bytes(traced), **choices)
 
 
 def compile_lowered(
@@ -171,11 +176,7 @@ def compile_lowered(
         executable = _compile(lowered, options | always)
     except jax.errors.JaxRuntimeError as error:
         if _HOST_IN_INNER_LOOP.search(str(error)):
-            raise Unsupported(
-                "offload: XLA cannot move a tensor to the host from a loop or a branch within a "
-                "layer, such as mlp_in under mlp_chunks, or context where the layers' windows "
-                "differ. Save or recompute that tensor"
-            ) from None
+            raise Unsupported(CANNOT_OFFLOAD) from None
         refusal = memory_reason(error)
         if (needed := needed_bytes(str(error))) is not None:
             return Compiled(needed, time.perf_counter() - start, refusal=refusal)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+from jax._src.config import trace_context
 
 from rematlab.remat.cut.objects import with_static
 from rematlab.workload import Tree
@@ -33,19 +34,9 @@ def _static_places(function: Callable[..., Tree], options: dict[str, Any]) -> se
 
 
 def _type_of(leaf: Tree) -> object:
-    """Equal for a Python number and the array that a step makes of it, as in `jax.jit`."""
-    aval, sharding = jax.typeof(leaf), getattr(leaf, "sharding", None)
-    is_spread = sharding is not None and aval.shape and sharding.num_devices > 1
-    return aval.shape, aval.dtype, aval.memory_space, sharding if is_spread else None
-
-
-def _context() -> Hashable:
-    """JAX's settings under which the same function gives another program."""
-    return (
-        jax.enable_x64.value,
-        jax.default_matmul_precision.value,
-        jax.sharding.get_abstract_mesh(),
-    )
+    """JAX's own type, for which it traces anew, and a sharding, for which it compiles anew."""
+    sharding = getattr(leaf, "sharding", None)
+    return jax.typeof(leaf), sharding if sharding is not None and sharding.num_devices > 1 else None
 
 
 class Jittable:
@@ -80,7 +71,8 @@ class Jittable:
                 traced[place] = with_static(value, arrays_only=self._arrays_only)
         leaves, structure = jax.tree.flatten(list(traced.values()))
         types = tuple(map(_type_of, leaves))
-        key = structure, tuple(traced), tuple(static.items()), types, _context()
+        statics = tuple((place, type(value), value) for place, value in static.items())
+        key = structure, tuple(traced), statics, types, trace_context()
         every = static | traced
         positional = tuple(every[index] for index in range(len(args)))
         return Arguments(positional, {name: every[name] for name in kwargs}), key

@@ -12,7 +12,8 @@ from rematlab.analysis.user_step import Attempt, UserStep
 from rematlab.models.own_step import OwnStep, check_call
 from rematlab.remat.cut.checkpoint import Watch
 from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
-from rematlab.remat.cut.segments import OtherFunction, check_applies, keeps_all
+from rematlab.remat.cut.segments import check_applies, keeps_all
+from rematlab.remat.cut.stored import OtherFunction
 from rematlab.remat.rewrite import with_placements_kept
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, Unsupported

@@ -21,6 +21,12 @@ from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
 from rematlab.workload import Tree
 
+_LEAKED = (
+    "rematlab.checkpoint cannot recompute a function from which an array leaks, as through a "
+    "custom derivative that closes over it, or into an object that the function closes over. Pass "
+    "the array as an argument, or return it"
+)
+
 
 class Placement(NamedTuple):
     """Where a step runs.
@@ -37,7 +43,9 @@ class Placement(NamedTuple):
 
 def _placement(given: Tree, traced: jax.stages.Traced) -> Placement:
     """`given` holds the arguments and the options."""
-    found = [getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves(given)]
+    # A step's counter is often placed only by the first step, which should need no new search.
+    leaves = (leaf for leaf in jax.tree.leaves(given) if getattr(leaf, "shape", None) != ())
+    found = [getattr(leaf, "sharding", leaf) for leaf in leaves]
     meshes: list[AbstractMesh | Mesh | None] = [jax.sharding.get_abstract_mesh()]
     for equation in equations(traced.jaxpr.jaxpr):
         found += [equation.params.get("sharding"), *equation.params.get("in_shardings", ())]
@@ -56,11 +64,13 @@ class Attempt(NamedTuple):
 
     Attributes:
         jitted: Takes the step's prepared arguments. It uses what was compiled of `traced`.
-        graphs: Of the functions that it gives to `checkpoint` without a plan.
+        has_checkpoint: Whether it gives any function to `checkpoint` without a plan.
+        graphs: Of those functions, unless the plan keeps everything.
     """
 
     jitted: Callable[..., Tree]
     traced: jax.stages.Traced
+    has_checkpoint: bool
     graphs: list[Graph]
     placement: Placement
 
@@ -117,12 +127,28 @@ class UserStep:
             plan: With None, `checkpoint` leaves its function unchanged.
             watch: See `Choosing`.
         """
-        choice, jitted = Choosing(plan, watch=watch), self._jit()
+        return self._traced(Choosing(plan, watch))
+
+    @functools.cached_property
+    def graphs(self) -> list[Graph]:
+        """Of the functions that the step gives to `checkpoint` without a plan."""
+        return self._traced(Choosing(Plan.named("none"), is_survey=True)).graphs
+
+    def _traced(self, choice: Choosing) -> Attempt:
+        jitted = self._jit()
         args, kwargs = self._placed.tree
-        with tracing_for(self.target), choosing(choice):
-            traced = jitted.trace(*args, **kwargs)
+        try:
+            with tracing_for(self.target), choosing(choice):
+                traced = jitted.trace(*args, **kwargs)
+        except jax.errors.UnexpectedTracerError as error:
+            if not choice.graphs:
+                raise
+            raise Unsupported(_LEAKED) from error
         # NNX wraps JAX's own.
         traced = getattr(traced, "traced", traced)
+        # JAX takes a leaked array for one more argument, and would fail only at the call.
+        if choice.graphs and any(isinstance(x, jax.core.Tracer) for x in traced._consts):
+            raise Unsupported(_LEAKED)
         check_sizes(traced)
         placement = _placement((args, kwargs, self.jittable.options), traced)
         if self.target and "cpu" in placement.platforms:
@@ -136,4 +162,4 @@ class UserStep:
                 return jitted(*args, **kwargs)
 
         every = {one.digest: one for graph in choice.graphs for one in graph.with_nested()}
-        return Attempt(call, traced, list(every.values()), placement)
+        return Attempt(call, traced, choice.calls > 0, list(every.values()), placement)

@@ -17,6 +17,7 @@ from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.step_program import StepProgram, StepScenario
 from rematlab.measure.own_model import Errors
 from rematlab.remat.cut.loan import loan_of
+from rematlab.remat.cut.stored import digest_for
 from rematlab.remat.trees import as_double, relative_error
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
@@ -112,11 +113,14 @@ def _for_these_shapes(plan: Plan, scenario: StepScenario) -> Plan:
     """A searched plan's segments, for a check that may be at a smaller batch than the search."""
     if not plan.functions:
         return plan
-    digests = [graph.digest for graph in scenario.step.under(Plan.named("none")).graphs]
-    if set(digests) <= {one.digest for one in plan.functions}:
+    graphs = scenario.step.graphs
+    known = (
+        any(one.digest == digest_for(one, graph) for one in plan.functions) for graph in graphs
+    )
+    if all(known):
         return plan
-    pairs = zip(plan.functions, digests, strict=False)
-    return plan.replace(functions=[one.replace(digest=digest) for one, digest in pairs])
+    pairs = zip(plan.functions, graphs, strict=False)
+    return plan.replace(functions=[one.replace(digest=digest_for(one, g)) for one, g in pairs])
 
 
 class OwnStepCheck:

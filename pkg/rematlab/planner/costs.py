@@ -51,7 +51,7 @@ def has_host_memory(target: Target | None) -> bool:
 
 def device_rates(target: Target | None, dtype: str = "bfloat16") -> Rates:
     """What one device of a target, or of this host, achieves."""
-    return rates_of(target, dtype) if target else timing.local_rates()
+    return rates_of(target, dtype) if target else timing.local_rates(dtype)
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ def _refuse_open_layout(cell: Cell, flag: str) -> None:
 
 def _least(search: Search[Step]) -> Trial[Step]:
     for proposal, _ in zip(search.smallest(), range(LEAST_TRIES), strict=False):
-        search.compile(proposal)
+        search.attempt(proposal)
     return search.least
 
 

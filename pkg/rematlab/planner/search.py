@@ -14,7 +14,7 @@ from rematlab.planner.costs import FEATURE_PENALTY, Frame, has_host_memory
 from rematlab.planner.limits import Limits
 from rematlab.planner.solver import Point
 from rematlab.planner.space import Family
-from rematlab.spec.errors import NothingFits
+from rematlab.spec.errors import NothingFits, Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
 from rematlab.spec.units import format_bytes
@@ -88,6 +88,7 @@ class Search(abc.ABC, Generic[Step]):
     Attributes:
         capacity_bytes: Of one device.
         host_budget_bytes: What one device may keep on its host.
+        refused: The proposals that could not be traced or compiled, and why.
     """
 
     # A plan is compiled only if it is rated this much faster than the best that is known to fit.
@@ -109,6 +110,7 @@ class Search(abc.ABC, Generic[Step]):
         self.capacity_bytes, self.host_budget_bytes = capacity_bytes, host_budget_bytes
         self.families: list[Family] = []
         self.trials: list[Trial[Step]] = []
+        self.refused: list[tuple[Proposal, Unsupported]] = []
 
     @abc.abstractmethod
     def _list_families(self) -> None:
@@ -160,7 +162,8 @@ class Search(abc.ABC, Generic[Step]):
         return self.host_budget_bytes * min([1, *shares])
 
     def _untried(self, family: Family, points: list[Point]) -> list[Point]:
-        tried = [trial.point for trial in self.trials if self._alike(trial.family, family)]
+        done = [*self.trials, *(proposal for proposal, _ in self.refused)]
+        tried = [one.point for one in done if self._alike(one.family, family)]
         return [point for point in points if point not in tried]
 
     def smallest(self) -> Iterator[Proposal]:
@@ -195,6 +198,15 @@ class Search(abc.ABC, Generic[Step]):
             self._list_families()
         return trial
 
+    def attempt(self, proposal: Proposal) -> Trial[Step] | None:
+        """`compile`, or None for a plan that this step cannot run. The search goes on after it."""
+        try:
+            return self.compile(proposal)
+        except Unsupported as error:
+            self.say(f"  cannot be used: {error}")
+            self.refused.append((proposal, error))
+            return None
+
     def fitting(self, budget_bytes: float) -> list[Trial[Step]]:
         """The compiled plans that fit, best rated first."""
         return sorted((t for t in self.trials if t.fits(budget_bytes)), key=lambda t: t.rating_s)
@@ -211,14 +223,16 @@ class Search(abc.ABC, Generic[Step]):
             under_s = known[0].rating_s / (1 + self.worth_compiling) if known else math.inf
             best = self.proposals(budget_bytes)[:1] if done < self.max_proposals else []
             if best and best[0].rating_s < under_s:
-                self.compile(best[0])
+                self.attempt(best[0])
             elif not known and last_resorts < LEAST_TRIES and (one := next(self.smallest(), None)):
                 last_resorts += 1
-                self.compile(one)
+                self.attempt(one)
             elif one := self._long_shot(budget_bytes, under_s, misses):
-                misses += not self.compile(one).fits(budget_bytes)
+                misses += not ((trial := self.attempt(one)) and trial.fits(budget_bytes))
             else:
                 break
+        if self.refused and not self.trials:
+            raise self.refused[0][1]
         return self.fitting(budget_bytes)
 
     def _close(self, budget_bytes: float) -> list[Trial[Step]]:
@@ -234,6 +248,8 @@ class Search(abc.ABC, Generic[Step]):
         text = ""
         if limits := self.limits.describe():
             text += f". The search had limits: {limits}"
+        if self.refused:
+            text += f". Some plans could not be used: {self.refused[0][1]}"
         if self.limits.offload and has_host_memory(self.target):
             share = format_bytes(self.host_budget_bytes)
             text += f". Each device could keep {share} in its host's memory"

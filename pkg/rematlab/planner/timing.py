@@ -1,7 +1,8 @@
 """What the planner measures on the spot: the device's rates, blocks, and whole steps."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,14 @@ RACE_S = 6
 PCIE_BANDWIDTH = 25e9
 
 
+@contextlib.contextmanager
+def own_work() -> Iterator[None]:
+    """Our own copies and made-up values are not what the user's guards are there to catch."""
+    with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+@own_work()
 def typical_seconds(
     runs: Sequence[Run], seconds: float, before_each: Prepare | None = None
 ) -> list[float]:
@@ -37,14 +46,19 @@ def typical_seconds(
 
 
 @functools.cache
-def local_rates() -> Rates:
-    """The data sheet's for a chip that is a target too; otherwise measured."""
+@own_work()
+def local_rates(dtype: str = "bfloat16") -> Rates:
+    """The data sheet's for a chip that is a target too; otherwise measured.
+
+    Its 16-bit matmuls are of float16 if `dtype` is.
+    """
     device = jax.local_devices()[0]
     for name, chip in CHIPS.items():
         if chip.kind == device.device_kind:
-            return rates_of(resolve_target(name))  # type: ignore[arg-type]
+            return rates_of(resolve_target(name), dtype)  # type: ignore[arg-type]
     side, stream = 1024 if device.platform == "cpu" else 4096, jnp.ones(2**22)
-    matrices = [jnp.ones((side, side), dtype) for dtype in (jnp.bfloat16, jnp.float32)]
+    narrow = "float16" if dtype == "float16" else "bfloat16"
+    matrices = [jnp.ones((side, side), one) for one in (narrow, "float32")]
     runs = [functools.partial(jax.jit(jnp.matmul), x, x) for x in matrices]
     *matmul_s, stream_s = typical_seconds(
         [*runs, functools.partial(jax.jit(jnp.negative), stream)], 0.3
@@ -91,6 +105,7 @@ def traced_blocks(parts: Parts, plan: Plan) -> jax.stages.Traced:
     return jax.jit(every).trace(shapes)
 
 
+@own_work()
 def block_run(blocks: Compiled, capacity_bytes: int) -> Run | None:
     """A run of what `traced_blocks` gave, compiled, on made-up inputs; None if it is too large."""
     # The other blocks' inputs are on the device at the same time.
@@ -99,6 +114,7 @@ def block_run(blocks: Compiled, capacity_bytes: int) -> Run | None:
     return functools.partial(blocks.runnable(), *_filled(blocks.runnable().args_info[0]))
 
 
+@own_work()
 def race(
     program: Program, steps: Sequence[jax.stages.Compiled], seconds: float = RACE_S
 ) -> list[float]:

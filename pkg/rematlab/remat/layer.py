@@ -9,7 +9,10 @@ from jax import lax
 from jax.extend.core import Var, jaxpr_as_fun
 
 from rematlab.jaxprs import names_on, needed_inputs, pruned
+from rematlab.remat.effects import print_count
+from rematlab.remat.rewrite import evaluated
 from rematlab.remat.trees import add, floats, with_floats, zero_sum
+from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import BLOCK_INPUT
 from rematlab.workload import Block, Context, Reversible, Tree
 
@@ -113,8 +116,19 @@ class Layer:
         self._recording: Recording | None = None
 
     def apply(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
-        """The output alone."""
-        return self._map(lambda *inputs: self.block(params, *inputs), x, shared, ctx)
+        """The output alone, for a schedule that will run the block again."""
+
+        def run(*inputs: Tree) -> Tree:
+            trace = jax.make_jaxpr(lambda: self.block(params, *inputs), return_shape=True)
+            closed, shapes = trace()
+            if print_count(closed.jaxpr):
+                raise Unsupported(
+                    "schedule: runs a block more than once, and would repeat its prints and "
+                    "callbacks. Remove them, or use the schedule layerwise"
+                )
+            return evaluated(closed, shapes)
+
+        return self._map(run, x, shared, ctx)
 
     def record(self, params: Tree, x: Tree, shared: Tree, ctx: Context) -> tuple[Tree, Tree]:
         """The output, and what `pull` needs."""

@@ -4,15 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import ad_checkpoint
 
 from rematlab.remat.chunks import with_chunks
+from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.remat.rewrite import DOT_NAME, with_numbered_dots
 from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Choice
 from rematlab.workload import Block, Context, Tree
 
 KEEP_ALL = Choice(save=("everything",), offload=())
 Policy = Callable[..., Any]
+
+
+def is_complex(aval: object) -> bool:
+    """Whether it is the type of an array of complex numbers."""
+    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.complexfloating)
 
 
 def _all_but_scores(x: Tree) -> Policy:
@@ -40,11 +47,14 @@ def _policy(choice: Choice, x: Tree) -> Policy:
     policies = [classes[name] for name in choice.save if name in TENSOR_CLASSES]
     if names:
         policies.append(stock.save_only_these_names(*names))
-    if not choice.offload and len(policies) <= 1:
-        return policies[0] if policies else stock.nothing_saveable
+    if not (choice.offload or policies):
+        return stock.nothing_saveable
 
     # JAX's own combinator refuses policies that offload.
     def combined(primitive: Any, *inputs: Any, **params: Any) -> Any:
+        # JAX rounds what a checkpoint saves, which fails for complex numbers.
+        if any(map(is_complex, inputs)):
+            return False
         if primitive.name == "name" and params["name"] in choice.offload:
             return ad_checkpoint.Offloadable(src="device", dst="pinned_host")
         return any(policy(primitive, *inputs, **params) for policy in policies)
@@ -72,6 +82,6 @@ def checkpointed(
 
     def run(params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
         options: dict[str, Any] = {"policy": _policy(choice, x), "prevent_cse": prevent_cse}
-        return jax.checkpoint(named, **options)(params, x, shared, ctx)
+        return checkpoint_printing_once(named, **options)(params, x, shared, ctx)
 
     return run

@@ -24,27 +24,32 @@ def is_edited_inside(equation: JaxprEqn) -> bool:
     return not equation.primitive.name.startswith("custom_")
 
 
-def _edited(value: Any, edit: Edit) -> Any:
+def edited(value: Any, edit: Edit) -> Any:
     """A jaxpr, or an equation's parameter that may hold some, edited at any depth."""
     if type(value) is tuple:
-        return tuple(_edited(item, edit) for item in value)
+        return tuple(edited(item, edit) for item in value)
     if isinstance(value, ClosedJaxpr) and value.jaxpr is not value:
-        return value.replace(jaxpr=_edited(value.jaxpr, edit))
+        return value.replace(jaxpr=edited(value.jaxpr, edit))
     if not isinstance(value, Jaxpr):
         return value
     equations = []
     for equation in value.eqns:
         if is_edited_inside(equation):
-            params = {key: _edited(param, edit) for key, param in equation.params.items()}
+            params = {key: edited(param, edit) for key, param in equation.params.items()}
             equation = equation.replace(params=params)
         equations += edit(equation)
     return value.replace(eqns=equations)
 
 
+def evaluated(closed: ClosedJaxpr, shapes: Tree, *args: Tree) -> Tree:
+    """A jaxpr's results, as a tree like `shapes`."""
+    outs = jaxpr_as_fun(closed)(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outs)
+
+
 def _call_edited(function: Callable[..., Tree], edit: Edit, *args: Tree) -> Tree:
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    outs = jaxpr_as_fun(_edited(closed, edit))(*jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), outs)
+    return evaluated(edited(closed, edit), shapes, *args)
 
 
 def with_numbered_dots(block: Block) -> Block:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from rematlab.jaxprs import array_bytes
 from rematlab.workload import Frozen, Tree
 
 
@@ -34,7 +35,7 @@ def with_floats(tree: Tree, new: Tree) -> Tree:
 
 def tree_bytes(tree: Tree) -> int:
     """The size of all leaves, which may be shapes alone."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(map(array_bytes, jax.tree.leaves(tree)))
 
 
 def as_double(array: ArrayLike) -> np.ndarray:

@@ -14,8 +14,9 @@ from rematlab.spec.model import MAX_LAYERS
 from rematlab.spec.values import NULLABLE, ONE_OR_MANY, Name, Value, between, one_of, whole_number
 from rematlab.spec.yaml_text import parse_yaml, read_yaml
 
-# A plan is written in the lowest version that has its fields: 2 has `functions`, and 3 `layout`.
-PLAN_VERSION = 3
+# A plan is written in the lowest version that has its fields: 2 has `functions`, 3 `layout`,
+# and 4 a function's `operations`.
+PLAN_VERSION = 4
 BLOCK_INPUT = "block_input"
 # The policy that the others' times are given relative to, if it ran.
 BASELINE = "none"
@@ -92,9 +93,15 @@ class Segment(_Chooses):
 
 
 class Cuts(Value):
-    """The segments that a search chose for the function whose jaxpr has this `digest`."""
+    """The segments that a search chose for the function whose jaxpr has this `digest`.
+
+    Attributes:
+        operations: How many operations on arrays the function has. Each is one `piece`. Files of
+            version 2 and 3 lack this, and count pieces of one matmul each.
+    """
 
     digest: Name
+    operations: Annotated[Annotated[int, between(0, 2**31)] | None, NULLABLE] = None
     segments: tuple[Segment, ...]
 
     @pydantic.model_validator(mode="after")
@@ -209,7 +216,8 @@ class Plan(_Chooses):
         fields = self.model_dump(mode="json", exclude_defaults=True)
         if self.layout:
             fields["layout"] |= {"devices": self.layout.devices, "sharding": self.layout.sharding}
-        version = 3 if self.layout else 2 if self.functions else 1
+        counts_operations = any(one.operations is not None for one in self.functions)
+        version = 4 if counts_operations else 3 if self.layout else 2 if self.functions else 1
         return {"version": version, "name": self.name} | fields
 
     @classmethod

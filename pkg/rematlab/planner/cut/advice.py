@@ -40,7 +40,7 @@ def nothing_fits(
         )
     for module, size in list(by_module(reading.forward.saved()).items())[:1]:
         sentences.append(f"Of the saved tensors, most are of {module}: {format_bytes(size)}")
-    if not least.program.graphs:
+    if not least.program.has_checkpoint:
         sentences.append(
             "Nothing could be recomputed: wrap the loss in rematlab.checkpoint(loss_fn), without a "
             "plan of its own"

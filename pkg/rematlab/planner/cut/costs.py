@@ -11,6 +11,7 @@ from rematlab.planner.cut.reads import Reads, stored
 from rematlab.planner.solver import Point, pareto, thinned
 from rematlab.remat.cut.graph import variables
 from rematlab.remat.cut.inline import is_heavy
+from rematlab.remat.policy import is_complex
 from rematlab.remat.rewrite import NUMBERED, is_edited_inside
 from rematlab.spec.plan import BLOCK_INPUT, Choice
 
@@ -80,7 +81,7 @@ class SegmentCosts:
                 if equation.primitive.name == primitive and equation.outvars[0] not in tagged:
                     found.setdefault(f"{prefix}_{count}", []).extend(equation.outvars)
                 count += _numbered(equation, primitive)
-        return found
+        return {name: own for name, own in found.items() if not is_complex(own[0].aval)}
 
     def saving(self, names: tuple[str, ...]) -> Point:
         """The bytes that these names keep, and the time for all else that the gradient needs."""

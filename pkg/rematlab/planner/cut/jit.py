@@ -26,7 +26,11 @@ def _say(line: str) -> None:
 
 
 class Jitted(Jittable):
-    """What `jit` returns. Call it as the step itself."""
+    """What `jit` returns. Call it as the step itself.
+
+    Attributes:
+        planned: What `plan` gives for the latest call, or None before the first.
+    """
 
     def __init__(
         self, step: Callable[..., Tree], budget: int | None, options: dict[str, Any], limits: Limits
@@ -34,7 +38,8 @@ class Jitted(Jittable):
         functools.update_wrapper(self, step, updated=())
         super().__init__(step, options)
         self.budget_bytes, self._limits = budget, limits
-        self._compiled: dict[Hashable, Callable[..., Tree]] = {}
+        self.planned: Planned | None = None
+        self._found: dict[Hashable, Found] = {}
 
     def _find(self, arguments: Arguments, target: str | dict[str, Any]) -> Found:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
@@ -58,9 +63,12 @@ class Jitted(Jittable):
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         arguments, key = self.prepared(args, kwargs)
-        if key not in self._compiled:
-            self._compiled[key] = self._find(arguments, "local").jitted
-        return without_static(self._compiled[key](*arguments.args, **arguments.kwargs))
+        if key not in self._found:
+            self._found[key] = self._find(arguments, "local")
+            for warning in self._found[key].planned.warnings:
+                _say(f"Warning: {warning}")
+        self.planned, jitted = self._found[key]
+        return without_static(jitted(*arguments.args, **arguments.kwargs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Tree]:
         return self if instance is None else functools.partial(self, instance)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from rematlab.analysis.roofline import Rates
 from rematlab.jaxprs import bodies, scan_counts, size_bytes
 from rematlab.planner.cut.costs import SegmentCosts, equation_seconds
-from rematlab.planner.cut.reads import reads_of
+from rematlab.planner.cut.reads import differentiated_in_body, reads_of
 from rematlab.planner.solver import Link, Point, pareto, pareto_with_host
 from rematlab.remat.cut.graph import variables
 from rematlab.remat.policy import KEEP_ALL
@@ -26,20 +26,19 @@ def _group_size(steps: int) -> int:
 
 
 class LoopCosts:
-    """One scan of a function.
+    """One scan of a function, in which the tensors `active` have a gradient.
 
     Attributes:
         step: Its body as a segment.
         stacked_bytes: What it reads a slice of in each step.
     """
 
-    def __init__(self, scan: JaxprEqn, rates: Rates) -> None:
+    def __init__(self, scan: JaxprEqn, active: set[Var], rates: Rates) -> None:
         body, (shared, carried) = bodies(scan)[0].jaxpr, scan_counts(scan)
         self.length: int = scan.params["length"]
         seconds = equation_seconds(body, body.eqns, rates)
-        self.step = SegmentCosts(
-            body, reads_of(body), seconds, set(variables(body.outvars[:carried]))
-        )
+        reads = reads_of(body, differentiated_in_body(scan, active))
+        self.step = SegmentCosts(body, reads, seconds, set(variables(body.outvars[:carried])))
         self.stacked_bytes = sum(map(size_bytes, scan.invars[shared + carried :]))
 
     def keeping_all(self, scale: float) -> float:

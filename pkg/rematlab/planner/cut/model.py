@@ -2,13 +2,14 @@
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from scipy import optimize
 
 from rematlab.analysis.compiler import Compiled
 from rematlab.analysis.roofline import Rates
 from rematlab.analysis.user_step import Attempt
+from rematlab.jaxprs import closed_over_bytes
 from rematlab.planner.cut.space import Shares, Space
 from rematlab.planner.solver import Point
 from rematlab.remat.cut.graph import Graph
@@ -26,9 +27,17 @@ class StepModel:
         plain_bytes: The temporaries of that step.
     """
 
-    def __init__(self, plain: Attempt, compiled: Compiled, rates: Rates, can_offload: bool) -> None:
-        self._spaces = [Space(graph, rates, can_offload) for graph in plain.graphs]
+    def __init__(
+        self,
+        graphs: Sequence[Graph],
+        plain: Attempt,
+        compiled: Compiled,
+        rates: Rates,
+        can_offload: bool,
+    ) -> None:
+        self._spaces = [Space(graph, rates, can_offload) for graph in graphs]
         argument_bytes = tree_bytes(plain.traced.jaxpr.in_avals)
+        argument_bytes += closed_over_bytes(plain.traced.jaxpr)
         stats = compiled.stats
         devices = plain.placement.devices
         weights = stats.argument_size_in_bytes / max(argument_bytes, 1) if stats else 1 / devices

@@ -21,6 +21,7 @@ from rematlab.planner.planned import Planned
 from rematlab.planner.planning import fastest_of
 from rematlab.planner.search import Say
 from rematlab.remat.cut.objects import NnxObjects
+from rematlab.runtime.exhaustion import is_out_of_memory
 from rematlab.spec.cell import OWN_CODE
 from rematlab.spec.errors import InputError
 from rematlab.spec.target import Target
@@ -56,6 +57,21 @@ def _is_worth_racing(search: StepSearch, budget_bytes: int) -> bool:
     return all(one.fits(room) for one in finalists)
 
 
+def _raced(search: StepSearch, budget_bytes: int) -> Planned:
+    """The winner of a race, if there is room for one; otherwise the best by the estimate."""
+    if _is_worth_racing(search, budget_bytes):
+        search.inputs = lambda: _copied(search.step.arguments)
+        try:
+            return fastest_of(search, budget_bytes)
+        except Exception as error:
+            # The program's other arrays may have taken the room.
+            if not is_out_of_memory(error):
+                raise
+        search.say("There is no room to time them, so the estimate decides")
+        search.inputs = None
+    return fastest_of(search, budget_bytes)
+
+
 def _target_warnings(target: Target | None, plain: Attempt) -> list[str]:
     """What the target lacks for the step, whose dtype is that of its narrowest tensors."""
     if target is None:
@@ -75,17 +91,19 @@ def fastest_step(step: UserStep, budget_bytes: int | None, say: Say, limits: Lim
         say(f"Using the plan in {path}")
         with contextlib.suppress(InputError):
             search.adopt(plan)
-    if not search.fitting(budget_bytes):
-        plan, search = None, StepSearch(step, plain, say, capacity, limits=limits)
-        if not search.run(budget_bytes):
+    if not search.finalists(budget_bytes):
+        search = StepSearch(step, plain, say, capacity, limits=limits)
+        if not (finalists := search.run(budget_bytes)):
             raise search.nothing_fits(budget_bytes)
-        if _is_worth_racing(search, budget_bytes):
-            search.inputs = lambda: _copied(step.arguments)
-    planned = fastest_of(search, budget_bytes)
+        # Before the race, so that the search outlives a process that is killed in it.
+        remembered.remember(path, finalists[0].plan)
+        planned = _raced(search, budget_bytes)
+        if planned.plan != finalists[0].plan:
+            remembered.remember(path, planned.plan)
+    else:
+        planned = fastest_of(search, budget_bytes)
     warnings = (*_target_warnings(step.target, plain), *planned.warnings)
     planned = dataclasses.replace(planned, model_code=OWN_CODE, warnings=warnings)
-    if plan is None:
-        remembered.remember(path, planned.plan)
     sizes = f"{format_bytes(planned.peak_bytes)} of {format_bytes(budget_bytes)}"
     say(f"Fits in {sizes}: {planned.plan.describe()}")
     return Found(planned, next(t.program.jitted for t in search.trials if t.plan == planned.plan))

@@ -6,11 +6,10 @@ differs from either, since it fuses, and the search corrects for that.
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from rematlab.jaxprs import Atom, bodies, size_bytes
-from rematlab.remat.cut.graph import variables
+from rematlab.jaxprs import bodies, scan_counts, size_bytes
+from rematlab.remat.cut.graph import is_float, variables
 
 # The result is the operand's own memory, or is made from it for free.
 VIEWS = frozenset(
@@ -34,15 +33,9 @@ class Reads(NamedTuple):
     inner_bytes: float = 0
 
 
-def is_float(atom: Atom) -> bool:
-    """Whether it can have a gradient."""
-    dtype = getattr(atom.aval, "dtype", None)
-    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
-
-
-def _of_call(equation: JaxprEqn) -> Reads:
+def _of_call(equation: JaxprEqn, active: set[Var]) -> Reads:
     body = bodies(equation)[0].jaxpr
-    inner = reads_of(body)
+    inner = reads_of(body, differentiated_in_body(equation, active))
     read = stored(body, [var for one in inner for var in one.tensors])
     outer = dict(zip(body.invars, equation.invars, strict=True))
     deeper_bytes = sum(one.inner_bytes for one in inner)
@@ -68,24 +61,42 @@ def _of_equation(equation: JaxprEqn, active: set[Var]) -> Reads:
     if name in _READS_RESULT:
         return Reads(list(equation.outvars))
     if name in ("jit", "scan"):
-        return _of_call(equation)
+        return _of_call(equation, active)
     if name.startswith("custom_vjp"):
         return Reads(variables([*operands, *equation.outvars]))
     return Reads(variables(operands))
 
 
-def reads_of(jaxpr: Jaxpr) -> list[Reads]:
-    """For each equation, what its derivative reads if all floating inputs have a gradient."""
-    active, found = set(filter(is_float, jaxpr.invars)), []
+def _passes_gradient(equation: JaxprEqn, active: set[Var]) -> bool:
+    can_pass = equation.primitive.name != "stop_gradient" and any(map(is_float, equation.outvars))
+    return can_pass and not active.isdisjoint(variables(equation.invars))
+
+
+def with_gradient(jaxpr: Jaxpr, differentiated: set[Var]) -> set[Var]:
+    """The tensors that have a gradient, if these inputs have one."""
+    active = set(differentiated)
     for equation in jaxpr.eqns:
-        results = list(filter(is_float, equation.outvars))
-        passes_on = results and equation.primitive.name != "stop_gradient"
-        if passes_on and not active.isdisjoint(variables(equation.invars)):
-            found.append(_of_equation(equation, active))
-            active.update(results)
-        else:
-            found.append(Reads([]))
-    return found
+        if _passes_gradient(equation, active):
+            active.update(filter(is_float, equation.outvars))
+    return active
+
+
+def differentiated_in_body(equation: JaxprEqn, active: set[Var]) -> set[Var]:
+    """Those inputs of a call's or a scan's body that have a gradient. A carry is taken to."""
+    inputs = bodies(equation)[0].jaxpr.invars
+    pairs = zip(inputs, equation.invars, strict=True)
+    found = {own for own, operand in pairs if isinstance(operand, Var) and operand in active}
+    shared, carried = scan_counts(equation) if equation.primitive.name == "scan" else (0, 0)
+    return found | set(filter(is_float, inputs[shared : shared + carried]))
+
+
+def reads_of(jaxpr: Jaxpr, differentiated: set[Var]) -> list[Reads]:
+    """For each equation, what its derivative reads if these inputs have a gradient."""
+    active = with_gradient(jaxpr, differentiated)
+    return [
+        _of_equation(equation, active) if _passes_gradient(equation, active) else Reads([])
+        for equation in jaxpr.eqns
+    ]
 
 
 def stored(jaxpr: Jaxpr, tensors: list[Var]) -> set[Var]:

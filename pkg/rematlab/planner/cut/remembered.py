@@ -1,5 +1,7 @@
 """Keeps the plans of searches on disk, for later processes with the same step and budget."""
 
+import functools
+import hashlib
 import os
 import warnings
 from pathlib import Path
@@ -7,7 +9,6 @@ from pathlib import Path
 import jax
 import platformdirs
 
-import rematlab
 from rematlab.analysis.user_step import Attempt
 from rematlab.planner.limits import NO_LIMITS, Limits
 from rematlab.remat.cut.graph import digest_of
@@ -19,6 +20,14 @@ from rematlab.spec.target import Target
 from rematlab.train import ranks
 
 
+@functools.cache
+def _code_digest() -> str:
+    """Of the code that decides a search. A version number stays the same between releases."""
+    package = Path(__file__).parents[2]
+    paths = (p for name in ("analysis", "planner", "remat") for p in (package / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()
+
+
 def path_of(
     plain: Attempt, target: Target | None, budget_bytes: int, limits: Limits = NO_LIMITS
 ) -> Path:
@@ -27,9 +36,11 @@ def path_of(
         (one.shape, str(one.dtype), one.donated) for one in jax.tree.leaves(plain.traced.args_info)
     ]
     hardware = target or jax.local_devices()[0].device_kind
-    software = (rematlab.__version__, host.versions(), host.flags())
+    software = (_code_digest(), host.versions(), host.flags())
     setting = (budget_bytes, limits, hardware, software)
-    key = digest_of(plain.traced.jaxpr.jaxpr, arguments, plain.placement, *setting)
+    key = digest_of(
+        plain.traced.jaxpr.jaxpr, plain.has_checkpoint, arguments, plain.placement, *setting
+    )
     folder = os.environ.get("REMATLAB_CACHE") or platformdirs.user_cache_dir("rematlab")
     return Path(folder) / "plans" / f"{key}.yaml"
 

@@ -1,5 +1,6 @@
 """The search for a user's own step: it corrects its count by the compiled plans on both sides."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -8,8 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
+from rematlab.analysis.caveats import narrowest_dtype
+from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.analysis.flops import live
 from rematlab.analysis.heartbeat import heartbeat
+from rematlab.analysis.hlo import Module
 from rematlab.analysis.host_budget import host_share_bytes
 from rematlab.analysis.jittable import Arguments
 from rematlab.analysis.roofline import Busy, busy
@@ -23,10 +27,12 @@ from rematlab.planner.limits import NO_LIMITS, Limits
 from rematlab.planner.search import Proposal, Say, Search, Trial
 from rematlab.planner.solver import Point
 from rematlab.planner.space import Family
-from rematlab.planner.timing import RACE_S, typical_seconds
+from rematlab.planner.timing import RACE_S, own_work, typical_seconds
+from rematlab.remat.effects import print_count
 from rematlab.remat.policy import KEEP_ALL
-from rematlab.spec.errors import NothingFits
+from rematlab.spec.errors import InputError, NothingFits, Unsupported
 from rematlab.spec.plan import AUTO, Plan
+from rematlab.spec.units import format_bytes
 
 PLAIN = Plan(name=AUTO.name, save=KEEP_ALL.save)
 # A proposal leaves this share of its temporaries free, for what the model does not know.
@@ -36,6 +42,21 @@ LONG_SHOT_EXCESS = 0.25
 LONG_SHOT_GAIN = 0.03
 # A compiler can make any of these the smallest, whatever the count says.
 LAST_RESORTS = ("dots", "full", "sqrt")
+
+
+@contextlib.contextmanager
+def _as_unsupported() -> Iterator[None]:
+    """The plain step has been traced, so an error in tracing it again is the plan's fault."""
+    try:
+        yield
+    except (InputError, Unsupported):
+        raise
+    except Exception as error:
+        cause = next(iter(str(error).splitlines()), "")
+        raise Unsupported(
+            f"JAX cannot differentiate the function under a checkpoint ({type(error).__name__}: "
+            f"{cause}). Give rematlab.checkpoint a part of the function without that operation"
+        ) from error
 
 
 class StepSearch(Search[Attempt]):
@@ -68,38 +89,82 @@ class StepSearch(Search[Attempt]):
         host_budget = host_share_bytes(step.target, per_host)
         super().__init__(say, step.target, capacity_bytes, host_budget, limits)
         self.step, self.plain, self.inputs = step, plain, inputs
-        self._rates, self._attempts = device_rates(step.target), {PLAIN: plain}
+        self._rates = device_rates(step.target, narrowest_dtype(plain.traced.jaxpr.jaxpr))
+        self._attempts = {PLAIN: plain}
         self._frame = Frame(Plan(), 0, 0, 1, Busy(self._seconds(plain)), 1)
         self._model: StepModel | None = None
+        self._without_xla: dict[Plan, Compiled] = {}
 
     def _under(self, plan: Plan) -> Attempt:
         if plan not in self._attempts:
-            self._attempts[plan] = self.step.under(plan)
+            with _as_unsupported():
+                attempt = self.step.under(plan)
+            counts = {print_count(one.traced.jaxpr.jaxpr) for one in (attempt, self.plain)}
+            if len(counts) > 1:
+                raise Unsupported(
+                    "recomputing would repeat a print or callback in the forward rule of a custom "
+                    "derivative. Move it out of that rule"
+                )
+            self._attempts[plan] = attempt
         return self._attempts[plan]
+
+    def compile(self, proposal: Proposal) -> Trial[Attempt]:
+        """Where XLA recomputes by itself to fit the device, also compile the plan without that."""
+        trial = super().compile(proposal)
+        compiled = trial.compiled
+        if compiled.fits(self.capacity_bytes) and Module(compiled.hlo_text()).rematerialized:
+            with heartbeat("compiling"):
+                own = compile_traced(trial.program.traced, xla_recomputes=False)
+            self.say(f"  and {format_bytes(own.peak_bytes)} without XLA's own recomputation")
+            self._without_xla[trial.plan] = own
+        return trial
+
+    def attempt(self, proposal: Proposal) -> Trial[Attempt] | None:
+        trial = super().attempt(proposal)
+        if trial is None and proposal.plan.uses_host:
+            # The other plans that offload would fail in the same way.
+            self._fit_model(can_offload=False)
+        return trial
+
+    def _own(self, trial: Trial[Attempt]) -> Compiled:
+        """What the plan itself needs."""
+        return self._without_xla.get(trial.plan, trial.compiled)
+
+    def fitting(self, budget_bytes: float) -> list[Trial[Attempt]]:
+        """Not those that fit only because XLA recomputes, at a cost in time that is unknown."""
+        return [one for one in super().fitting(budget_bytes) if self._own(one).fits(budget_bytes)]
 
     def _seconds(self, attempt: Attempt) -> float:
         """As if the work were spread evenly over the devices."""
         whole = busy(live(attempt.traced.jaxpr), self._rates, at_least=True)
         return whole.step_s / attempt.placement.devices
 
-    def adopt(self, plan: Plan) -> Trial[Attempt]:
-        """Compile a plan that is not of the model's, and so has no count of its memory."""
-        plan = plan.replace(name=AUTO.name)
-        extra_s = 0 if plan == PLAIN else self._seconds(self._under(plan)) - self._frame.base.step_s
+    def adopt(self, plan: Plan) -> None:
+        """Try a plan that is not of the model's, and so has no count of its memory."""
+        plan, extra_s = plan.replace(name=AUTO.name), 0.0
+        with contextlib.suppress(Unsupported):
+            extra_s = self._seconds(self._under(plan)) - self._frame.base.step_s
         point = Point(math.nan, max(extra_s, 0), dict(plan))
-        return self.compile(Proposal(Family(self._frame, "uniform", [point]), point))
+        proposal = Proposal(Family(self._frame, "uniform", [point]), point)
+        self.compile(proposal) if plan == PLAIN else self.attempt(proposal)
 
     def _cut(self) -> None:
-        """Build the model, which is fitted to the compiled plain step."""
-        if self._model is None and self.plain.graphs:
+        """Build the model once. Raises Unsupported for a function that cannot be cut."""
+        if self._model is None and self.plain.has_checkpoint:
             self.say("Cutting the function")
-            can_offload = self.limits.offload and has_host_memory(self.target)
-            plain = self.trials[0].compiled
             # The step may keep something on the host by itself.
-            self._frame = dataclasses.replace(self._frame, host_bytes=plain.host_bytes or 0)
-            with heartbeat("cutting"):
-                self._model = StepModel(self.plain, plain, self._rates, can_offload)
-                self._list_families()
+            on_host = self.trials[0].compiled.host_bytes or 0
+            self._frame = dataclasses.replace(self._frame, host_bytes=on_host)
+            self._fit_model(self.limits.offload and has_host_memory(self.target))
+
+    def _fit_model(self, can_offload: bool) -> None:
+        """The model is fitted to the compiled plain step."""
+        with heartbeat("cutting"):
+            with _as_unsupported():
+                graphs = self.step.graphs
+            plain = self._own(self.trials[0])
+            self._model = StepModel(graphs, self.plain, plain, self._rates, can_offload)
+            self._list_families()
 
     def _list_families(self) -> None:
         if self._model:
@@ -110,8 +175,8 @@ class StepSearch(Search[Attempt]):
         """The counted temporaries and the real peak of each compiled plan that has a count."""
         assert self._model
         own = (one for one in self.trials if self._alike(one.family, self.families[0]))
-        plain = self._model.plain_bytes, self.trials[0].compiled.peak_bytes
-        return sorted([plain, *((one.point.bytes, one.compiled.peak_bytes) for one in own)])
+        plain = self._model.plain_bytes, self._own(self.trials[0]).peak_bytes
+        return sorted([plain, *((one.point.bytes, self._own(one).peak_bytes) for one in own)])
 
     def _peaks(self, points: Sequence[Point]) -> np.ndarray:
         counted, peaks = np.array(self._counted()).T
@@ -152,25 +217,28 @@ class StepSearch(Search[Attempt]):
         """The plain step first. If no cutting fits, some named policies last."""
         if not self.trials:
             self.adopt(PLAIN)
-        first = self.trials[0]
         # No plan takes anything off the host.
-        if first.fits(budget_bytes) or not first.fits_host or not self.plain.graphs:
-            return self.fitting(budget_bytes)
-        self._cut()
-        super().run(budget_bytes)
-        for plan in (Plan.named(name).replace(name=AUTO.name) for name in LAST_RESORTS):
-            if not self.fitting(budget_bytes) and plan not in self._attempts:
-                self.adopt(plan)
-        return self.fitting(budget_bytes)
+        can_help = self.plain.has_checkpoint and self.trials[0].fits_host
+        if can_help and self.trials[0] not in self.fitting(budget_bytes):
+            self._cut()
+            super().run(budget_bytes)
+            tried = [one.plan for one in (*self.trials, *(one for one, _ in self.refused))]
+            for plan in (Plan.named(name).replace(name=AUTO.name) for name in LAST_RESORTS):
+                if not self.fitting(budget_bytes) and plan not in tried:
+                    self.adopt(plan)
+        return self.finalists(budget_bytes)
 
     def finalists(self, budget_bytes: float) -> list[Trial[Attempt]]:
-        """If nothing need be recomputed, nothing is."""
-        first = self.trials[0]
-        return [first] if first.fits(budget_bytes) else super().finalists(budget_bytes)
+        """If nothing need be recomputed, nothing is. XLA's own recomputation is the last resort."""
+        fitting = self.fitting(budget_bytes)
+        if self.trials and self.trials[0] in fitting:
+            return self.trials[:1]
+        return super().finalists(budget_bytes) or super().fitting(budget_bytes)[-1:]
 
     def can_run(self, trial: Trial[Attempt]) -> bool:
         return self.inputs is not None and super().can_run(trial)
 
+    @own_work()
     def race(self, trials: Sequence[Trial[Attempt]]) -> list[float]:
         assert self.inputs
         shared = SharedArguments([one.program.jitted for one in trials], *self.inputs())
@@ -178,6 +246,8 @@ class StepSearch(Search[Attempt]):
 
     def estimated_s(self, trial: Trial[Attempt]) -> float | None:
         """Only for one device, since nothing tells which work the devices share."""
+        if trial.plan in self._without_xla:
+            return None
         attempt = trial.program
         is_known = attempt.placement.devices == 1 and StepReading(attempt.traced).flops is not None
         return self._seconds(attempt) if is_known else None

@@ -12,9 +12,10 @@ from rematlab.analysis.roofline import Rates
 from rematlab.jaxprs import size_bytes
 from rematlab.planner.cut.costs import SegmentCosts, equation_seconds
 from rematlab.planner.cut.loops import LoopCosts
-from rematlab.planner.cut.reads import is_float, reads_of, stored
+from rematlab.planner.cut.reads import differentiated_in_body, reads_of, stored, with_gradient
 from rematlab.planner.solver import Link, Point, best_chains
 from rematlab.remat.cut.graph import Graph, variables
+from rematlab.remat.cut.stored import to_store
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.spec.plan import Cuts, Segment
 
@@ -47,11 +48,14 @@ class Space:
     def __init__(self, graph: Graph, rates: Rates, can_offload: bool) -> None:
         self.graph = graph
         self._host_bandwidth = rates.host_bandwidth if can_offload else None
-        self._reads = reads_of(graph.jaxpr)
+        self._reads = reads_of(graph.jaxpr, graph.differentiated)
         self._stored = stored(graph.jaxpr, [var for one in self._reads for var in one.tensors])
         self._known: dict[object, SegmentCosts] = {}
         self._kinds, self._seconds = self._time_pieces(rates)
-        self._loops = {p: LoopCosts(graph.between(p, p + 1)[0], rates) for p in graph.loops}
+        active = with_gradient(graph.jaxpr, graph.differentiated)
+        self._loops = {p: LoopCosts(graph.between(p, p + 1)[0], active, rates) for p in graph.loops}
+        for piece, body in graph.nested.items():
+            body.differentiated = differentiated_in_body(graph.between(piece, piece + 1)[0], active)
         self._costs = functools.cache(self._segment_costs)
 
     def _time_pieces(self, rates: Rates) -> tuple[list[int], list[float]]:
@@ -106,7 +110,7 @@ class Space:
     def _gradient_bytes(self) -> np.ndarray:
         """For each piece, the gradients that exist when its backward pass ends."""
         graph, sizes = self.graph, np.zeros(len(self.graph.equations) + 1)
-        for var in filter(is_float, graph.jaxpr.invars):
+        for var in graph.differentiated:
             if var in graph.last_read:
                 sizes[graph.last_read[var]] += size_bytes(var)
         return sizes[::-1].cumsum()[::-1][graph.starts]
@@ -118,8 +122,8 @@ class Space:
         for count in BLOCK_COUNTS:
             starts = range(0, len(blocks) - count, 1 if count <= 4 else count // 2)
             spans |= {(blocks[start], blocks[start + count]) for start in starts}
-        alone = graph.fixed | graph.loops
-        return sorted((a, b) for a, b in spans if b == a + 1 or not any(a <= p < b for p in alone))
+        spans = {(a, b) for a, b in spans if b == a + 1 or graph.alone.isdisjoint(range(a, b))}
+        return sorted(spans)
 
     def _ways(self, first: int, stop: int, shares: Shares) -> Iterator[Link]:
         """The ways to run some pieces as one segment, in a jaxpr's sizes, without gradients."""
@@ -127,7 +131,7 @@ class Space:
             yield Link(0, 0, 0, ({"save": KEEP_ALL.save},))
             return
         costs = self._costs(first, stop)
-        if first in self._loops:
+        if first in self._loops and stop == first + 1:
             loop = self._loops[first]
             (scan,) = self.graph.between(first, stop)
             is_weights = not any(var in self.graph.made_at for var in variables(scan.invars[-1:]))
@@ -198,4 +202,4 @@ class Space:
                 )
                 if not (segments and are_plain):
                     segments.append(segment)
-        return Cuts(digest=self.graph.digest, segments=tuple(segments))
+        return to_store(self.graph, segments)

@@ -5,14 +5,17 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Var
 
 from rematlab.remat.cut.evaluate import evaluate
-from rematlab.remat.cut.graph import Graph
+from rematlab.remat.cut.graph import Graph, is_float
+from rematlab.remat.cut.held import HeldArrays, closed_over_containers
 from rematlab.remat.cut.loan import Loan, loan_of
 from rematlab.remat.cut.ordering import in_order
 from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
@@ -32,14 +35,18 @@ class Choosing:
     """The plan for the `checkpoint` calls that have none of their own, during one trace.
 
     Attributes:
-        plan: None leaves them as plain functions.
-        graphs: Gets the graph of each such call.
+        plan: None leaves them as plain functions, as does a plan that keeps everything.
         watch: Makes each such call, if it is given.
+        is_survey: The trace is only for `graphs`, which then learn what is differentiated.
+        calls: How many such calls there were.
+        graphs: Gets the graph of each call that is not left as a plain function.
     """
 
     plan: Plan | None
-    graphs: list[Graph] = dataclasses.field(default_factory=list)
     watch: Watch | None = None
+    is_survey: bool = False
+    calls: int = 0
+    graphs: list[Graph] = dataclasses.field(default_factory=list)
 
 
 # Unlike a ContextVar, this is a part of the key of JAX's caches of traces.
@@ -62,6 +69,24 @@ def _read(plan: Plan | str | os.PathLike[str]) -> Plan:
         return plan if isinstance(plan, Plan) else resolve_policy(os.fspath(plan), Path())
 
 
+def _noting_gradients(graph: Graph, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    """The same inputs. Those that JAX goes on to differentiate become `graph.differentiated`."""
+
+    def noted(var: Var, value: jax.Array) -> jax.Array:
+        def rule(primals: tuple[jax.Array], tangents: tuple[Tree]) -> tuple[jax.Array, Tree]:
+            if not isinstance(tangents[0], SymbolicZero):
+                graph.differentiated.add(var)
+            return primals[0], tangents[0]
+
+        same = jax.custom_jvp(lambda x: x)
+        same.defjvp(rule, symbolic_zeros=True)
+        return same(value)
+
+    graph.differentiated.clear()
+    pairs = zip(graph.jaxpr.invars, inputs, strict=True)
+    return [noted(var, x) if is_float(var) and isinstance(x, jax.Array) else x for var, x in pairs]
+
+
 def _call(function: Callable[..., Tree], loan: Loan, choice: Choosing) -> Tree:
     """Trace with the arguments closed over, so that Python's own values stay what they are."""
     assert choice.plan
@@ -70,17 +95,25 @@ def _call(function: Callable[..., Tree], loan: Loan, choice: Choosing) -> Tree:
     def arrays() -> list[jax.Array]:
         args, kwargs = loan.copies()
         leaves, structure = jax.tree.flatten((function(*args, **kwargs), loan.changes()))
-        outputs[:] = structure, [None if isinstance(x, jax.Array) else x for x in leaves]
-        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        others = [None if isinstance(x, jax.Array) else x for x in leaves]
+        held = HeldArrays([*others, *args, *kwargs.values(), *closed_over_containers(function)])
+        outputs[:] = structure, others, held
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)] + held.arrays
 
     with choosing(_INSIDE):
         graph = Graph(jax.make_jaxpr(arrays)())
     inputs, graph.constants = graph.constants, []
     choice.graphs.append(graph)
     run = functools.partial(evaluate, graph, choice.plan)
-    results = iter(run(inputs) if keeps_all(choice.plan) else in_order(run, graph.jaxpr, inputs))
-    structure, others = outputs
+    if choice.is_survey:
+        results = iter(run(_noting_gradients(graph, inputs)))
+    else:
+        results = iter(in_order(run, graph.jaxpr, inputs))
+    structure, others, held = outputs
     result, changes = structure.unflatten([next(results) if x is None else x for x in others])
+    held.replace(results)
+    for other in others:
+        held.refuse_remaining(other)
     loan.settle(changes)
     return result
 
@@ -91,7 +124,7 @@ def checkpoint(
     """A function with the arguments and result of `fn`, which keeps less for its backward pass.
 
     It cuts `fn` into segments, and computes again in each what the plan does not keep. Arguments
-    may be anything. NNX objects among them are updated as `fn` updates them.
+    may be anything. NNX objects, dicts and lists among them are updated as `fn` updates them.
 
     Args:
         fn: Usually the loss function of a train step.
@@ -116,10 +149,12 @@ def checkpoint(
     @functools.wraps(fn, updated=())
     def planned(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         choice = Choosing(own) if own else _CHOOSING.value or Choosing(Plan.named("full"))
+        choice.calls += 1
 
         def call(*args: Tree, **kwargs: Tree) -> Tree:
-            if not choice.plan:
-                return fn(*args, **kwargs)
+            if not choice.plan or (keeps_all(choice.plan) and not choice.is_survey):
+                with choosing(_INSIDE):
+                    return fn(*args, **kwargs)
             with loan_of((args, kwargs)) as loan:
                 return _call(fn, loan, choice)
 

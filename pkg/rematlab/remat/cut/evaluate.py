@@ -12,6 +12,7 @@ from rematlab.remat.cut.choice import under_choice
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.loops import run_loop
 from rematlab.remat.cut.segments import segments_of
+from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.spec.plan import Choice, Plan, Segment
 
@@ -21,7 +22,8 @@ Values = dict[Var, jax.Array]
 def evaluate(graph: Graph, plan: Plan, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     """The graph's results, given its constants and then its arguments."""
     values = dict(zip(graph.jaxpr.invars, inputs, strict=True))
-    _run(graph, plan, segments_of(plan, graph), graph.pieces, values)
+    graph, segments = segments_of(plan, graph)
+    _run(graph, plan, segments, graph.pieces, values)
     return [
         jnp.asarray(atom.val) if isinstance(atom, Literal) else values[atom]
         for atom in graph.jaxpr.outvars
@@ -79,7 +81,7 @@ def _run_group(
         _run(graph, plan, segments, end, own)
         return [own[var] for var in part.outvars]  # type: ignore[index]
 
-    results = jax.checkpoint(group)(*(values[var] for var in part.invars))
+    results = checkpoint_printing_once(group)(*(values[var] for var in part.invars))
     values.update(zip(part.outvars, results, strict=True))  # type: ignore[arg-type]
 
 

@@ -5,21 +5,25 @@ other heavy equation. A *block* is a run of pieces between two places where few 
 half a transformer layer. A plan's *segments* are runs of pieces: blocks, unless a search cut them.
 """
 
+import copy
 import functools
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from rematlab.jaxprs import Atom, bodies, equations, size_bytes, with_parts
 from rematlab.remat.cut.inline import inlined, is_heavy
+from rematlab.remat.effects import has_print_out_of_reach
 
 # A tensor that is read so many pieces later is a skip connection, which any cutting has to keep.
 SKIP_PIECES = 8
-# A scan is planned step by step if it makes this share of the function's bytes.
+# A scan can be planned step by step if it and its equals make this share of the function's bytes.
 LOOP_SHARE = 0.1
 # Bytes that cross are as good as equal within this factor: statistics and keys hardly count.
 ABOUT_EQUAL = 1.05
@@ -30,18 +34,30 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
 
 
+def is_float(atom: Atom) -> bool:
+    """Whether it can have a gradient."""
+    dtype = getattr(atom.aval, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+
+
 def _made_bytes(equation: JaxprEqn) -> int:
     inner = sum(_made_bytes(one) for body in bodies(equation) for one in body.jaxpr.eqns)
     trips = equation.params["length"] if equation.primitive.name == "scan" else 1
     return sum(map(size_bytes, equation.outvars)) + trips * inner
 
 
-def _cannot_run_twice(equation: JaxprEqn) -> bool:
-    """Whether `jax.checkpoint` refuses it, or it reads or writes a mutable array."""
+def _has_state(equation: JaxprEqn) -> bool:
+    """Whether it has an `io_callback`, which `jax.checkpoint` refuses, or a mutable array."""
     atoms = (*equation.invars, *equation.outvars)
     return any("IOEffect" in type(effect).__name__ for effect in equation.effects) or any(
         isinstance(atom.aval, jax.ref.AbstractRef) for atom in atoms
     )
+
+
+def _is_on_arrays(equation: JaxprEqn) -> bool:
+    """Whether it is a scan or touches more than scalars, which a caller may fold away."""
+    atoms = (*equation.invars, *equation.outvars)
+    return equation.primitive.name == "scan" or any(getattr(x.aval, "shape", ()) for x in atoms)
 
 
 class Graph:
@@ -50,37 +66,62 @@ class Graph:
     Attributes:
         constants: The values of the jaxpr's first inputs.
         is_per_device: Whether it is inside a `shard_map`, where shapes are those of one device.
+        differentiated: The inputs that get a gradient. At first, all floating ones.
+        operations: The indices of the equations on arrays, by which a stored plan counts.
         starts: The index of each piece's first equation, and then the number of equations.
-        loops: The pieces that are one scan, whose steps a plan treats as layers.
+        loops: The pieces that are one scan. Alone in a segment, its steps are taken as layers.
         nested: The pieces that are one `shard_map` or sharded `jit`, with the graph of its body.
         fixed: The pieces that are never computed again as a whole. These include `nested`.
+        alone: The pieces that share no segment with others: the fixed ones, and large loops.
     """
 
     def __init__(self, closed: ClosedJaxpr, is_per_device: bool = False) -> None:
         self.is_per_device = is_per_device
         self.jaxpr, self.constants = inlined(closed)
+        self.differentiated = set(filter(is_float, self.jaxpr.invars))
         own = self.equations = self.jaxpr.eqns
         self.made_at = {var: index for index, one in enumerate(own) for var in one.outvars}
         self.last_read = {var: i for i, one in enumerate(own) for var in variables(one.invars)}
         self.heavy = [index for index, one in enumerate(own) if is_heavy(one)]
+        self.operations = [index for index, one in enumerate(own) if _is_on_arrays(one)]
         names = {index: own[index].primitive.name for index in self.heavy}
-        sizes = list(map(_made_bytes, own))
-        nested = {index for index, name in names.items() if name in ("shard_map", "jit")}
-        fixed = nested | {index for index, one in enumerate(own) if _cannot_run_twice(one)}
-        scans = {index for index, name in names.items() if name == "scan"} - fixed
-        loops = {
-            i for i in scans if sizes[i] >= LOOP_SHARE * sum(sizes) and own[i].params["length"]
+        self._bodies = {
+            index: Graph(bodies(own[index])[0], is_per_device or name == "shard_map")
+            for index, name in names.items()
+            if name in ("shard_map", "jit")
         }
-        self.starts = self._starts(fixed | loops)
+        self._stateful = {*self._bodies, *(i for i, one in enumerate(own) if _has_state(one))}
+        self._fixed = self._stateful | {
+            index for index, one in enumerate(own) if has_print_out_of_reach(one)
+        }
+        scans = (i for i, name in names.items() if name == "scan" and own[i].params["length"])
+        self.scans = set(scans) - self._fixed
+        sizes = list(map(_made_bytes, own))
+        least, alike = LOOP_SHARE * sum(sizes), Counter(sizes[index] for index in self.scans)
+        self._large = {index for index in self.scans if sizes[index] >= least}
+        loops = {index for index in self.scans if sizes[index] * alike[sizes[index]] >= least}
+        self._cut(self._starts(self._fixed | loops), loops)
+
+    def _cut(self, starts: Iterable[int], loops: set[int]) -> None:
+        """Set the pieces. Those scans and all that is fixed get pieces of their own."""
+        single = self._fixed | loops
+        self.starts = sorted({0, len(self.equations), *starts, *single, *(i + 1 for i in single)})
         piece_at = {start: piece for piece, start in enumerate(self.starts)}
         self.loops = {piece_at[index] for index in loops}
-        self.fixed = {piece_at[index] for index in fixed}
-        self.nested = {
-            piece_at[index]: Graph(
-                bodies(own[index])[0], is_per_device or names[index] == "shard_map"
-            )
-            for index in sorted(nested)
-        }
+        self.fixed = {piece_at[index] for index in self._fixed}
+        self.alone = self.fixed | {piece_at[index] for index in loops & self._large}
+        self.nested = {piece_at[index]: body for index, body in self._bodies.items()}
+
+    def cut_at(self, starts: Iterable[int], loops: set[int]) -> "Graph":
+        """The same function, in pieces that start at these equations, and with these loops."""
+        other = copy.copy(self)
+        vars(other).pop("blocks", None)
+        other._cut(starts, loops)
+        return other
+
+    def pieces_of_version_2(self) -> tuple[list[int], set[int]]:
+        """The starts and the loops of the pieces that a plan file of version 2 or 3 counts."""
+        return self._starts(self._stateful | self._large), self._large
 
     @property
     def pieces(self) -> int:
@@ -119,9 +160,8 @@ class Graph:
             if var in self.last_read
             and piece_of[self.last_read[var]] - piece_of[made] < SKIP_PIECES
         )[self.starts[1:-1]]
-        alone = self.loops | self.fixed
         valleys = (place + 1 for place in _valleys(crossing.tolist()))
-        return sorted({0, self.pieces, *valleys, *alone, *(piece + 1 for piece in alone)})
+        return sorted({0, self.pieces, *valleys, *self.alone, *(one + 1 for one in self.alone)})
 
     def between(self, first: int, stop: int) -> Sequence[JaxprEqn]:
         """The equations of the pieces `first:stop`."""
@@ -145,8 +185,8 @@ class Graph:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of the operations on arrays, their shapes, and the number of pieces."""
-        return digest_of(self.jaxpr, self.pieces)
+        """A hash of the operations on arrays, and of their shapes."""
+        return digest_of(self.jaxpr)
 
     def with_nested(self) -> list["Graph"]:
         """This graph and all that are in it, at any depth."""

@@ -6,7 +6,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.source_info_util import NameStack, new_name_stack
 
-from rematlab.jaxprs import Atom, bodies, equations, with_parts
+from rematlab.jaxprs import PLAIN_CALLS, Atom, bodies, equations, with_parts
 from rematlab.workload import Tree
 
 # What costs much more to compute again than to read from memory.
@@ -23,7 +23,7 @@ def is_heavy(equation: JaxprEqn) -> bool:
 
 def _is_plain_call(equation: JaxprEqn) -> bool:
     """Whether its body means the same when it is written out in its place."""
-    if equation.primitive.name not in ("jit", "closed_call"):
+    if equation.primitive.name not in PLAIN_CALLS:
         return False
     shardings = (equation.params.get(key, ()) for key in ("in_shardings", "out_shardings"))
     return not any(isinstance(one, jax.sharding.Sharding) for each in shardings for one in each)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import jax
 
-from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
+from rematlab.remat.cut.objects import NnxObjects, is_nnx, with_static, without_static
+from rematlab.spec.errors import Unsupported
 from rematlab.workload import Tree
 
 _TAG = "rematlab.checkpoint"
@@ -14,6 +15,16 @@ _TAG = "rematlab.checkpoint"
 
 def _same(arrays: Tree) -> Tree:
     return arrays
+
+
+def _unless_plain(copy: Tree, original: Tree) -> Tree:
+    return copy if NnxObjects(original).objects else original
+
+
+def _contents(tree: Tree) -> object:
+    """Equal as long as no container outside an NNX object is changed."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_nnx)
+    return structure, list(map(id, leaves))
 
 
 class Loan:
@@ -55,10 +66,23 @@ class _NnxLoan(Loan):
         with self._nnx.merge_context(_TAG, True) as context:
             self._copies = context.merge(self._graph, self._state)
         self._form = self._nnx.graphdef(self._copies)
-        return self._given.joined(self._copies, others)
+        args, kwargs = self._given.joined(self._copies, others)
+        if through is _same:
+            # An argument without NNX objects is passed as it is, so that it can be changed.
+            old_args, old_kwargs = self._given.tree
+            args = tuple(map(_unless_plain, args, old_args))
+            kwargs = {name: _unless_plain(kwargs[name], old) for name, old in old_kwargs.items()}
+        self._mixed = [one for one in (*args, *kwargs.values()) if NnxObjects(one).objects]
+        self._contents = _contents(self._mixed)
+        return args, kwargs
 
     def changes(self) -> Tree:
         nnx = self._nnx
+        if _contents(self._mixed) != self._contents:
+            raise Unsupported(
+                "rematlab.checkpoint: the function changes a dict or list that also holds an NNX "
+                "object, and the change would be lost. Pass that object as an argument of its own"
+            )
         if nnx.graphdef(self._copies) != self._form:
             with nnx.split_context(_TAG) as context:
                 return _Reshaped(*context.split(self._copies))

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from rematlab.jaxprs import bodies, scan_counts
 from rematlab.remat.cut.choice import under_choice
+from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.spec.plan import Choice, Segment
 
 Arrays = list[jax.Array]
@@ -48,7 +49,7 @@ def run_loop(scan: JaxprEqn, segments: Sequence[Segment], operands: Sequence[jax
     def in_groups(
         step: Step, carry: Arrays, xs: Arrays, count: int, size: int
     ) -> tuple[Arrays, Arrays]:
-        group = jax.checkpoint(lambda carry, xs: scanned(step, carry, xs, size))
+        group = checkpoint_printing_once(lambda carry, xs: scanned(step, carry, xs, size))
         groups = [x.reshape(count // size, size, *x.shape[1:]) for x in xs]
         carry, ys = lax.scan(group, carry, groups, count // size, reverse)
         return carry, [y.reshape(count, *y.shape[2:]) for y in ys]

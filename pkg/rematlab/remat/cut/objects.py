@@ -1,6 +1,8 @@
 """Carries what is not a tree of arrays through a trace: NNX's mutable objects, and plain values."""
 
 import dataclasses
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 
@@ -15,7 +17,18 @@ _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, jax.Ref, np.ndarray, np.generic)
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Static:
+    """JAX compares these with `==`, under which 1 is True and a changed object is still itself."""
+
     value: Tree
+    kind: type
+    hash_at_the_time: int | None
+
+
+def _hash(node: object) -> int | None:
+    try:
+        return hash(node)
+    except TypeError:
+        return None
 
 
 def _is_opaque(node: object) -> bool:
@@ -29,8 +42,16 @@ def _is_equinox(node: object) -> bool:
 
 def _is_a_value(node: object) -> bool:
     """Whether it cannot change unseen, as an object that is equal only to itself could."""
+    if inspect.ismethod(node):
+        return _is_a_value(node.__self__)
+    if isinstance(node, functools.partial):
+        parts = (node.func, *node.args, *node.keywords.values())
+        return all(_is_a_value(x) or isinstance(x, int | float | None) for x in parts)
+    # JAX's `jit` and custom derivatives wrap a function in an object.
+    if inspect.isroutine(node) or inspect.isclass(node) or hasattr(node, "__wrapped__"):
+        return True
     is_number = isinstance(node, int | float | complex)
-    return not is_number and (callable(node) or type(node).__hash__ not in (None, object.__hash__))
+    return not is_number and type(node).__hash__ is not object.__hash__ and _hash(node) is not None
 
 
 def with_static(tree: Tree, *, arrays_only: bool = False) -> Tree:
@@ -44,7 +65,9 @@ def with_static(tree: Tree, *, arrays_only: bool = False) -> Tree:
         if _is_equinox(node):
             return with_static(node, arrays_only=True)
         is_seen = isinstance(node, _ARRAYS) or _is_opaque(node)
-        return _Static(node) if not is_seen and (arrays_only or _is_a_value(node)) else node
+        if is_seen or not (arrays_only or _is_a_value(node)):
+            return node
+        return _Static(node, type(node), _hash(node))
 
     def is_leaf(node: object) -> bool:
         return _is_opaque(node) or (not arrays_only and _is_equinox(node))

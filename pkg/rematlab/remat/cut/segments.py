@@ -5,18 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from rematlab.jaxprs import equations
 from rematlab.remat.cut.graph import Graph
+from rematlab.remat.cut.stored import OtherFunction, applied, digest_for
 from rematlab.remat.nested import sqrt_length
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.rewrite import CONV_NAME, DOT_NAME
-from rematlab.spec.errors import InputError, Unsupported, quote
+from rematlab.spec.errors import Unsupported, quote
 from rematlab.spec.plan import BLOCK_INPUT, STEP_FIELDS, TENSOR_CLASSES, Choice, Plan, Segment
 
 # Each range of a scan's steps becomes a loop of its own.
 MAX_RANGES = 16
-
-
-class OtherFunction(InputError):
-    """A searched plan's segments are not those of this function."""
 
 
 def keeps_all(plan: Plan) -> bool:
@@ -66,15 +63,17 @@ def _of_loop(plan: Plan, piece: int, length: int) -> Iterator[Segment]:
 
 
 def _by_blocks(plan: Plan, graph: Graph) -> Iterator[Segment]:
-    """Blocks take the place of a stack's layers, and each loop is one more stack."""
-    starts, alone = graph.blocks[:-1], graph.loops | graph.fixed
+    """Blocks take the place of a stack's layers, and a block that is a loop is one more stack."""
+    starts = graph.blocks[:-1]
+    loops = {a for a, b in itertools.pairwise(graph.blocks) if a in graph.loops and b == a + 1}
+    alone = loops | graph.fixed
     plain = [piece for piece in starts if piece not in alone]
     choices: dict[int, Choice] = dict(zip(plain, plan.choices(len(plain)), strict=True))
     for is_alone, run in itertools.groupby(starts, alone.__contains__):
         pieces = list(run)
         size = sqrt_length(len(plain)) if plan.schedule == "sqrt" and not is_alone else 1
         for place, piece in enumerate(pieces):
-            if piece in graph.loops:
+            if piece in loops:
                 (scan,) = graph.between(piece, piece + 1)
                 yield from _of_loop(plan, piece, scan.params["length"])
             elif is_alone:
@@ -87,28 +86,17 @@ def _by_blocks(plan: Plan, graph: Graph) -> Iterator[Segment]:
                 yield Segment(piece=piece, group=group, save=save, offload=offload)
 
 
-def _check_fit(segments: tuple[Segment, ...], graph: Graph) -> None:
-    """Refuse segments that were edited so that they no longer cover the function."""
-    starts = sorted({one.piece for one in segments} | {graph.pieces})
-    whole = {a for a, b in itertools.pairwise(starts) if b == a + 1}
-    if starts[-1] > graph.pieces:
-        raise OtherFunction(f"piece: {starts[-1]} is past the function's {graph.pieces} pieces")
-    if lost := graph.fixed - whole:
-        raise OtherFunction(f"piece: {min(lost)} must be a segment of its own. Plan again")
-    for one in (one for one in segments if one.step):
-        is_loop = one.piece in graph.loops & whole
-        if not is_loop or one.step >= graph.between(one.piece, one.piece + 1)[0].params["length"]:
-            raise OtherFunction(f"step: piece {one.piece} has no step {one.step}. Plan again")
+def segments_of(plan: Plan, graph: Graph) -> tuple[Graph, tuple[Segment, ...]]:
+    """The function in the pieces that the plan needs, and its segments in order.
 
-
-def segments_of(plan: Plan, graph: Graph) -> tuple[Segment, ...]:
-    """The function's segments in order. Raises InputError if the plan is for another function."""
+    Raises:
+        OtherFunction: If the plan was searched for another function.
+    """
     if not plan.functions:
-        return tuple(_by_blocks(plan, graph))
-    for function in plan.functions:
-        if function.digest == graph.digest:
-            _check_fit(function.segments, graph)
-            return function.segments
+        return graph, tuple(_by_blocks(plan, graph))
+    for cuts in plan.functions:
+        if cuts.digest == digest_for(cuts, graph):
+            return applied(cuts, graph)
     raise OtherFunction(
         f"plan {quote(plan.name)} does not match this function. It was made for another model, "
         "other shapes or another version of JAX. Plan again with rematlab.jit(step).plan(*args)"
