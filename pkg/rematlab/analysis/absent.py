@@ -1,15 +1,21 @@
 """Devices that are not here, which the real compiler can still compile for."""
 
+import copy
+import dataclasses
 import functools
+import itertools
 import sys
+from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding, make_single_device_sharding
 
+from rematlab.jaxprs import equations
+from rematlab.runtime import host
 from rematlab.spec.chips import Gpu, Tpu
 from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.target import Target, resolve_target
@@ -102,6 +108,19 @@ def require_compiler(target: Target) -> None:
     )
 
 
+def _gpus(target: Target, options: dict[str, Any]) -> tuple[Any, ...]:
+    # Without a GPU, the CUDA plugin loads only if JAX is told to run on the CPU.
+    if not jax.config.jax_platforms and (only_cpu := host.jax_defaults().get("JAX_PLATFORMS")):
+        jax.config.update("jax_platforms", only_cpu)
+    try:
+        return tuple(topologies.get_topology_desc(target.base, "cuda", **options).devices)
+    except NotImplementedError as error:
+        raise Unsupported(
+            f"target: JAX started without its CUDA plugin, which {target.name} needs. On a machine "
+            "without a GPU, set JAX_PLATFORMS=cpu before Python starts"
+        ) from error
+
+
 @functools.cache
 def devices_of(target: Target, count: int, per_host: int | None = None) -> tuple[Any, ...]:
     """So many of a target's devices, in the order of their hosts."""
@@ -111,7 +130,7 @@ def devices_of(target: Target, count: int, per_host: int | None = None) -> tuple
     options: dict[str, Any]
     if isinstance(design, Gpu):
         options = {"target_config": _gpu_description(target, design), "topology": topology}
-        return tuple(topologies.get_topology_desc(target.base, "cuda", **options).devices)
+        return _gpus(target, options)
     options = {"chip_config_name": "megacore"} if design.megacore else {}
     if count == design.devices_per_chip:
         options["chips_per_host_bounds"] = [1, 1, 1]
@@ -126,10 +145,43 @@ def target_devices(target: str | dict[str, Any], count: int = 1) -> list[Any]:
     return list(devices_of(resolved, count))
 
 
+def _is_array(leaf: Tree) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def _is_on_host(leaf: Tree) -> bool:
+    return getattr(getattr(leaf, "sharding", None), "memory_kind", None) == "pinned_host"
+
+
+def _meshes_of(leaves: Iterable[Tree]) -> list[Mesh | AbstractMesh]:
+    shardings = (getattr(leaf, "sharding", None) for leaf in leaves)
+    return [one.mesh for one in shardings if isinstance(one, NamedSharding)]
+
+
+def shape_of(array: Tree, sharding: Sharding | None) -> jax.ShapeDtypeStruct:
+    """An array, a ref or a shape, as a shape of the same type with this sharding."""
+    return jax.ShapeDtypeStruct(
+        array.shape,
+        array.dtype,
+        sharding=sharding,
+        weak_type=getattr(array, "weak_type", False),
+        is_ref=isinstance(array, jax.Ref) or getattr(array, "is_ref", False),
+    )
+
+
 def on_target(arguments: Tree, target: Target) -> Tree:
-    """The arguments' shapes on the target, with their meshes if they have any."""
-    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)]
-    meshes = [one.mesh for one in shardings if isinstance(one, NamedSharding)]
+    """The arguments' shapes on the target, with their meshes and kinds of memory.
+
+    Only an argument can tell JAX which devices to compile for. So unless one has a mesh, those
+    without a sharding are given one, which `yielding_to_step` takes back where it is in the way.
+    """
+    arrays = list(filter(_is_array, jax.tree.leaves(arguments)))
+    on_device, meshes = [one for one in arrays if not _is_on_host(one)], _meshes_of(arrays)
+    if arrays and not on_device:
+        raise Unsupported(
+            "target: every argument is in pinned_host, and JAX takes the target's devices from "
+            "one in device memory. Pass the batch, or any other array, in device memory"
+        )
     count = max((mesh.size for mesh in meshes), default=1)
     design = target.chip.design
     if count == 1 and isinstance(design, Tpu):
@@ -137,16 +189,74 @@ def on_target(arguments: Tree, target: Target) -> Tree:
         count = 4 if design.megacore else design.devices_per_chip
     devices = devices_of(target, count)
 
-    def move(leaf: Tree) -> Tree:
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-            return leaf
-        old = getattr(leaf, "sharding", None)
-        new: Any = (
-            None if meshes else NamedSharding(Mesh(np.array(devices[:1]), ("device",)), jax.P())
-        )
-        if isinstance(old, NamedSharding):
-            grid = np.array(devices[: old.mesh.size]).reshape(old.mesh.axis_sizes)
-            new = old.update(mesh=Mesh(grid, old.mesh.axis_names, old.mesh.axis_types))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=new)
+    def moved(mesh: Mesh | AbstractMesh) -> Mesh:
+        if isinstance(mesh, Mesh) and set(mesh.devices.flat) <= set(devices):
+            return mesh
+        grid = np.array(devices[: mesh.size]).reshape(mesh.axis_sizes)
+        return Mesh(grid, mesh.axis_names, mesh.axis_types)
 
-    return jax.tree.map(move, arguments)
+    def sharding_of(leaf: Tree) -> Sharding | None:
+        old = getattr(leaf, "sharding", None)
+        if _is_on_host(leaf):
+            # A sharding over absent devices would drop its kind of memory.
+            whole = NamedSharding(Mesh(np.array(devices[:1]), ("device",)), jax.P())
+            named = old if isinstance(old, NamedSharding) else whole
+            return NamedSharding(named.mesh.abstract_mesh, named.spec, memory_kind="pinned_host")
+        if isinstance(old, NamedSharding):
+            return old.update(mesh=moved(old.mesh))
+        if _meshes_of(on_device):
+            return None
+        if meshes:
+            return NamedSharding(moved(meshes[0]), jax.P())
+        return make_single_device_sharding(devices[0])
+
+    return jax.tree.map(lambda x: shape_of(x, sharding_of(x)) if _is_array(x) else x, arguments)
+
+
+def own_shardings(traced: jax.stages.Traced) -> list[NamedSharding]:
+    """Those that a step's `jit` was given, with one for any mesh that was set around it."""
+    params = traced._params
+    given = [*params["in_shardings"], *params["out_shardings"]]
+    around = [] if params["ctx_mesh"].empty else [NamedSharding(params["ctx_mesh"], jax.P())]
+    return [one for one in given if isinstance(one, NamedSharding)] + around
+
+
+def _is_compile_only(device: Any) -> bool:
+    return device.client.runtime_type == "compile_only_runtime"
+
+
+def _is_absent(mesh: object) -> bool:
+    return isinstance(mesh, Mesh) and not mesh.empty and _is_compile_only(mesh.devices.flat[0])
+
+
+def _names_absent_devices(traced: jax.stages.Traced) -> bool:
+    settings = (value for one in equations(traced.jaxpr.jaxpr) for value in one.params.values())
+    found = (each for value in settings for each in (value if type(value) is tuple else (value,)))
+    named = itertools.chain(own_shardings(traced), found)
+    return any(_is_absent(getattr(one, "mesh", one)) for one in named)
+
+
+def yielding_to_step(traced: jax.stages.Traced) -> jax.stages.Traced:
+    """The same, without the shardings that `on_target` made up, if the step names its own mesh.
+
+    That mesh is known only once the step is traced, and JAX has no public way to read it.
+    """
+
+    def is_made_up(sharding: Sharding | None, own: object) -> bool:
+        if sharding is None or isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+            return False
+        is_overruled = isinstance(own, Sharding) and sharding.is_fully_replicated
+        is_absent = any(map(_is_compile_only, sharding.device_set))
+        return is_absent and (sharding.num_devices == 1 or is_overruled)
+
+    types = traced._meta_tys_flat
+    made_up = list(map(is_made_up, (one.sharding for one in types), traced._params["in_shardings"]))
+    if not (any(made_up) and _names_absent_devices(traced)):
+        return traced
+    freed = copy.copy(traced)
+    freed._lojax = None
+    freed._meta_tys_flat = [
+        dataclasses.replace(one, sharding=None) if is_dropped else one
+        for one, is_dropped in zip(types, made_up, strict=True)
+    ]
+    return freed

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rematlab.analysis.absent import shape_of
 from rematlab.analysis.by_hand import Wrap
 from rematlab.analysis.cell import XLA_RECOMPUTES
 from rematlab.analysis.cell_facts import facts_of
@@ -123,13 +124,12 @@ def _plan_for(function: Any, shapes: tuple[Tree, ...], target: str | dict[str, A
     if not isinstance(function, Jittable):
         return Plan.named("full")
 
-    def shape_of(x: Tree) -> Tree:
-        is_array = isinstance(x, jax.Array | np.ndarray)
+    def without_data(x: Tree) -> Tree:
         sharding = x.sharding if getattr(x, "committed", False) else None
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) if is_array else x
+        return shape_of(x, sharding) if isinstance(x, jax.Array | np.ndarray) else x
 
     # On arrays, the search would run the step.
-    shapes = NnxObjects(shapes).mapped(lambda tree: jax.tree.map(shape_of, tree)).tree
+    shapes = NnxObjects(shapes).mapped(lambda tree: jax.tree.map(without_data, tree)).tree
     try:
         return function.plan(*shapes, target=target).plan  # type: ignore[attr-defined]
     except NothingFits as error:

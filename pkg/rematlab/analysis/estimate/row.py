@@ -14,6 +14,7 @@ from rematlab.analysis.estimate.step import abstract_model, abstract_program, ke
 from rematlab.analysis.estimate.work import Work, work_of
 from rematlab.analysis.flops import Uncountable, live, matmul_flops, useful_flops
 from rematlab.analysis.host_budget import host_budget_bytes, host_reason
+from rematlab.analysis.offloading import check_offloading
 from rematlab.analysis.program import Program
 from rematlab.analysis.step_program import StepProgram
 from rematlab.analysis.step_reading import StepReading
@@ -87,6 +88,8 @@ def estimated_row(cell: Cell) -> Row:
     cell.target.topology(cell.devices, cell.devices_per_host)
     model = abstract_model(cell)
     program, ignored = abstract_program(cell, model), settings_not_taken(cell, model)
+    if cell.target.platform == "gpu":
+        check_offloading(live(program.traced.jaxpr))
     computed = as_computed(cell, program.traced.jaxpr.jaxpr)
     row, warnings = environment_row(cell), target_warnings(computed)
     if isinstance(program, Program):

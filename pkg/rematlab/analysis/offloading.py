@@ -1,0 +1,75 @@
+"""Finds in a jaxpr the offloading that a GPU's compiler refuses."""
+
+from collections.abc import Iterator
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from rematlab.jaxprs import Atom, bodies, scan_counts
+from rematlab.spec.errors import Unsupported
+
+CANNOT_OFFLOAD = (
+    "offload: XLA cannot move a tensor to the host from a loop or a branch within a layer, such "
+    "as mlp_in under mlp_chunks, or context where the layers' windows differ. Save or recompute "
+    "that tensor"
+)
+
+_Depth = int | None
+"""How many loops and branches a tensor has left since it was offloaded; None if it never was."""
+
+
+def _is_on_host(atom: Atom) -> bool:
+    return getattr(atom.aval, "memory_space", None) == jax.memory.Space.Host
+
+
+def _stacked(depth: _Depth) -> _Depth:
+    if depth:
+        raise Unsupported(CANNOT_OFFLOAD)
+    return None if depth is None else 1
+
+
+def _fillers(branch: Jaxpr) -> set[Var]:
+    """What JAX makes up for results that only another branch has."""
+    filling = (one for one in branch.eqns if one.primitive.name.startswith(("broadcast", "empty")))
+    return {var for equation in filling for var in equation.outvars}
+
+
+def _chosen(branches: list[Jaxpr], depths: list[list[_Depth]]) -> Iterator[_Depth]:
+    fillers = set().union(*map(_fillers, branches))
+    for place, each in enumerate(zip(*depths, strict=True)):
+        offloaded = [depth for depth in each if depth is not None]
+        results = (branch.outvars[place] for branch in branches)
+        if offloaded and any(isinstance(one, Var) and one in fillers for one in results):
+            raise Unsupported(CANNOT_OFFLOAD)
+        yield 1 + max(offloaded) if len(offloaded) == len(each) else None
+
+
+def _of_equation(equation: JaxprEqn) -> list[_Depth]:
+    name, params = equation.primitive.name, equation.params
+    if name == "device_put":
+        pairs = zip(equation.invars, equation.outvars, strict=True)
+        return [0 if _is_on_host(new) and not _is_on_host(old) else None for old, new in pairs]
+    jaxprs = [body.jaxpr for body in bodies(equation)]
+    inner = list(map(_of_results, jaxprs))
+    if name == "cond":
+        return list(_chosen(jaxprs, inner))
+    # A scan that is wholly unrolled, or has one trip, leaves no loop in the program.
+    if name == "scan" and 0 < params["unroll"] < params["length"]:
+        _, carried = scan_counts(equation)
+        return [*[None] * carried, *map(_stacked, inner[0][carried:])]
+    return inner[0] if len(inner) == 1 else []
+
+
+def _of_results(jaxpr: Jaxpr) -> list[_Depth]:
+    depths: dict[Var, _Depth] = {}
+    for equation in jaxpr.eqns:
+        depths.update(zip(equation.outvars, _of_equation(equation), strict=False))
+    return [depths.get(var) if isinstance(var, Var) else None for var in jaxpr.outvars]
+
+
+def check_offloading(jaxpr: Jaxpr) -> None:
+    """Raise Unsupported, as compiling for a GPU would, if XLA cannot place an offloaded tensor.
+
+    A loop can stack only what its own body offloads, and a branch only offload what all others do.
+    """
+    _of_results(jaxpr)
