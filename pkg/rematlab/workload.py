@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 
 Tree = Any
+# Within `PLAIN_KERNELS(True)`, built-in models leave out the kernels that tile or sort a whole
+# batch. They compute the same function, in a form that the proof of a split can follow.
+PLAIN_KERNELS = jax.make_user_context(False)
 
 
 class Context(NamedTuple):
@@ -29,7 +32,7 @@ class Context(NamedTuple):
     offset: Any = 0
 
     def key(self) -> jax.Array:
-        """A PRNG key for a framework's own dropout, whose masks change as the batch is split."""
+        """A PRNG key for a framework's own dropout. A step refuses to split what uses it."""
         key = jax.random.key(self.seed)
         first = 0 if self.examples is None else self.examples[0]
         for word in (self.step, self.layer, first, self.offset):

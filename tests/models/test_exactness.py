@@ -150,12 +150,11 @@ def test_layers_that_differ_only_backward_or_by_a_count_in_python_are_refused():
     "mask",
     [
         functools.partial(jax.tree.map_with_path, lambda path, _: path[-1].key != "bias"),
-        functools.partial(traverse_util.path_aware_map, lambda path, _: path[-1] != "bias"),
         {"layers": [{"dense": {"kernel": True, "bias": False}}] * 2},
         # Written for the flat names, on which the first release called it.
         functools.partial(jax.tree.map_with_path, lambda p, _: p[-1].key.split("/")[1] != "bias"),
     ],
-    ids=["jax", "flax", "tree", "flat"],
+    ids=["jax", "tree", "flat"],
 )
 def test_a_mask_by_name_spares_the_bias_even_in_a_fused_update(mask):
     init = two(lambda key: {"dense": {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}})
@@ -165,21 +164,38 @@ def test_a_mask_by_name_spares_the_bias_even_in_a_fused_update(mask):
     np.testing.assert_allclose(stack["dense/bias"], 1)
 
 
+def test_a_mask_that_cannot_see_into_a_list_is_refused_where_that_matters():
+    def decay(choose):
+        mask = functools.partial(traverse_util.path_aware_map, choose)
+        return optax.adamw(0.1, weight_decay=1, mask=mask)
+
+    workload = adapted(two(lambda key: {"bias": jnp.ones(2)}), lambda layer, x: x)
+    with pytest.raises(rematlab.Unsupported, match=r"traverse_util.*jax\.tree\.map_with_path"):
+        after_a_step(workload, decay(lambda path, _: path[-1] != "bias"))
+    (stack,) = after_a_step(workload, decay(lambda path, _: path[0] == "layers"))["stacks"]
+    np.testing.assert_allclose(stack["bias"], 0.9)
+
+
+def test_a_mask_on_top_level_keys_acts_as_in_optax():
+    init = two(lambda key: {"bias": jnp.ones(2)})
+    decay = optax.adamw(0.1, weight_decay=1, mask=lambda tree: {k: "bias" not in k for k in tree})
+    model = init(jax.random.key(0))
+    updates, _ = decay.update(optax.tree.zeros_like(model), decay.init(model), model)
+    (stack,) = after_a_step(adapted(init, lambda layer, x: x), decay)["stacks"]
+    np.testing.assert_allclose(stack["bias"][0], 1 + updates["layers"][0]["bias"])
+
+
 @pytest.mark.parametrize("plan", ["sqrt", rematlab.Plan(microbatches=2, fused_update=True)])
-def test_a_block_may_print_and_clip_its_gradient(plan):
-    seen = []
+def test_a_block_may_clip_its_gradient(plan):
     clip = jax.custom_vjp(lambda x: x)
     clip.defvjp(lambda x: (x, None), lambda _, dy: (dy.clip(-0.05, 0.05),))
 
     def block(w, x):
-        jax.debug.callback(seen.append, x.mean())
         return clip(x * w)
 
     start = jnp.array([[1.0, 2.0], [0.5, 1.5]])
     workload = adapted(lambda key: {"layers": list(start)}, block)
     moved = after_a_step(workload, plan=plan)["stacks"][0][""] - start
-    jax.effects_barrier()
-    assert len(seen) >= 2
     gradient = jax.grad(lambda w: (block(w[1], block(w[0], X)) ** 2).mean())(start)
     assert distance(moved, -0.1 * gradient) < 1e-5
 
@@ -236,9 +252,9 @@ def test_a_linen_collection_is_never_trained_unasked_and_may_be_sown_to():
         after_a_step(adapted(lambda key: loaded, block))
 
 
-def test_a_buffer_that_trainable_picks_beside_weights_stays_frozen_with_a_warning():
+def test_a_buffer_that_trainable_picks_beside_weights_is_refused():
     parts = {"layers": lambda model: model.blocks, "embed": None, "block": None, "head": None}
-    with pytest.warns(UserWarning, match="picks blocks/0/gain/value, which is no nnx.Param"):
+    with pytest.raises(rematlab.Unsupported, match=r"picks blocks/0/gain/value, which is no nnx"):
         rematlab.from_model(
             init=drawn.flax_nnx("buffers").init, trainable=lambda path: "table" not in path, **parts
         )

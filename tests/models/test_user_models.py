@@ -23,9 +23,14 @@ def example(name, policy="full", **settings):
     ("name", "plan", "settings", "has_dropout"),
     [
         ("in_jax", {"schedule": "sqrt", "save": "dot_0"}, {"sharding": "fsdp"}, False),
-        ("in_linen", {"microbatches": 2}, {}, True),
-        ("in_nnx", {"fused_update": True, "microbatches": 2}, {"sharding": "fsdp"}, True),
-        ("in_equinox", {"mlp_chunks": 2, "loss_chunks": 2}, {"sharding": "shard_map"}, False),
+        ("in_linen", {"schedule": "binomial", "snapshots": 2}, {}, True),
+        ("in_nnx", {"fused_update": True}, {"sharding": "fsdp"}, True),
+        (
+            "in_equinox",
+            {"mlp_chunks": 2, "loss_chunks": 2, "microbatches": 2},
+            {"sharding": "shard_map"},
+            False,
+        ),
     ],
 )
 def test_each_framework_gets_the_plain_steps_gradient(name, plan, settings, has_dropout):

@@ -14,7 +14,7 @@ from rematlab import Plan, Positionwise, Unsupported
 from rematlab.analysis.program import Program
 from rematlab.planner.workload_search import WorkloadSearch
 from rematlab.train.splits import Split
-from tests.helpers import ROOT, TINY, cell, python
+from tests.helpers import ROOT, TINY, cell, distance, python
 
 WIDTH, LENGTH = 4, 6
 
@@ -144,7 +144,9 @@ def test_a_head_must_give_sums(head, by_example, by_position):
 @pytest.mark.parametrize("name", ["in_jax", "in_linen", "in_nnx", "in_equinox"])
 def test_the_examples_are_proven(name):
     conditions = Program(cell(f"{ROOT}/examples/models/{name}.py", seq_len=8)).conditions
-    assert [conditions.doubt(split, 2) for split in Split] == [None] * 3
+    by_example, *by_position = (conditions.doubt(split, 2) for split in Split)
+    assert by_position == [None] * 2
+    assert "an NNX stream" in by_example if name in ("in_linen", "in_nnx") else by_example is None
 
 
 @pytest.mark.parametrize(
@@ -176,48 +178,128 @@ def ranking(pairs):
     return workload(head=head)
 
 
-def test_pairs_may_be_split_among_devices_only_where_they_stay_together():
-    mapped = {"devices": 2, "sharding": "shard_map"}
-    neighbours = ranking(lambda scores: scores.reshape(-1, 2).T)
-    with pytest.warns(UserWarning, match="A trial showed no difference, but there is no proof"):
-        step_of(neighbours, **mapped).trace(BATCH)
-    with pytest.raises(Unsupported, match="microbatches"):
-        step_of(neighbours, Plan(microbatches=2)).trace(BATCH)
-    with pytest.raises(Unsupported, match="shard_map"):
-        step_of(ranking(lambda scores: jnp.split(scores, 2)), **mapped).trace(BATCH)
-
-
-def test_a_trial_pads_with_the_id_that_the_model_looks_for():
-    def head(outer, x, batch, ctx):
-        return masked_mean(outer, x, {"mask": batch["ids"] != 50256}, ctx)
-
-    batch = BATCH | {"ids": jax.ShapeDtypeStruct((8, LENGTH), "int32")}
-    with pytest.raises(Unsupported, match="microbatches"):
-        step_of(workload(head=head), Plan(microbatches=2)).trace(batch)
-
-
 @pytest.mark.parametrize(
-    ("branch", "sharding"),
-    [
-        (lambda x: jax.lax.with_sharding_constraint(x, jax.P("data")), "dp"),
-        (lambda x: x + 0 * jax.lax.pmean(x.mean(), "data"), "shard_map"),
-    ],
+    "pairs", [lambda scores: scores.reshape(-1, 2).T, lambda scores: jnp.split(scores, 2)]
 )
-@pytest.mark.filterwarnings("ignore:.*not checked")
-def test_a_model_may_use_the_steps_mesh(branch, sharding):
+def test_pairs_of_examples_are_not_split(pairs):
+    with pytest.raises(Unsupported, match=r"shard_map: needs.*Use `sharding: dp`"):
+        step_of(ranking(pairs), devices=2, sharding="shard_map").trace(BATCH)
+    with pytest.raises(Unsupported, match=r"microbatches: needs.*Remove it"):
+        step_of(ranking(pairs), Plan(microbatches=2)).trace(BATCH)
+
+
+def test_a_model_may_use_the_steps_mesh():
+    def constrained(x):
+        return jax.lax.with_sharding_constraint(x, jax.P("data"))
+
     batch, losses = sample_batch(jax.random.key(0), 4), []
     for step in (
-        step_of(workload(branch), Plan(microbatches=2), devices=2, sharding=sharding),
+        step_of(workload(constrained), Plan(microbatches=2), devices=2),
         step_of(workload(lambda x: x)),
     ):
         losses.append(float(step(step.init(), batch)[1]["loss"]))
     assert losses[0] == pytest.approx(losses[1])
 
 
-def test_a_split_that_is_too_large_to_try_says_so(monkeypatch):
-    monkeypatch.setattr("rematlab.train.trial.MAX_BYTES", 0)
-    with pytest.warns(UserWarning, match="not checked: dot_general"):
-        step_of(workload(head=contrastive), Plan(microbatches=2)).trace(BATCH)
+def test_a_model_that_asks_for_its_device_is_refused():
+    model = workload(lambda x: x * jax.lax.axis_index("data"))
+    with pytest.raises(Unsupported, match="axis_index"):
+        step_of(model, devices=2, sharding="shard_map").trace(BATCH)
+
+
+def with_block(block):
+    return dataclasses.replace(workload(), stacks=(rematlab.Stack(Positionwise(block), 2),))
+
+
+SPLIT_PLANS = [Plan(microbatches=2), Plan(mlp_chunks=2)]
+
+
+@pytest.mark.parametrize("plan", SPLIT_PLANS, ids=Plan.describe)
+@pytest.mark.parametrize("key", [lambda ctx: ctx.key(), lambda ctx: jax.random.key(ctx.step)])
+def test_random_numbers_that_a_split_would_change_are_refused(plan, key):
+    def block(w, x, shared, ctx):
+        return x @ w * jax.random.bernoulli(key(ctx), 0.5, x.shape)
+
+    with pytest.raises(Unsupported, match=r"other random numbers; `rematlab\.dropout`"):
+        step_of(with_block(block), plan).trace(BATCH)
+
+
+def own_keys(w, x, shared, ctx):
+    def noise(example):
+        return jax.random.normal(jax.random.fold_in(jax.random.key(0), example), (1, WIDTH))
+
+    return x @ w + jax.vmap(noise)(ctx.examples)
+
+
+@pytest.mark.parametrize(
+    "block", [lambda w, x, shared, ctx: rematlab.dropout(x @ w, 0.5, ctx), own_keys]
+)
+def test_random_numbers_that_follow_the_example_split_exactly(block):
+    batch, model = sample_batch(jax.random.key(0), 4), with_block(block)
+    step = step_of(model, Plan(microbatches=2, mlp_chunks=2))
+    state = step.init()
+    start = np.array(state.params["stacks"][0])
+
+    def loss(layers):
+        x = batch["x"]
+        for index, w in enumerate(layers):
+            x = block(w, x, None, rematlab.Context(layer=index, examples=jnp.arange(4)))
+        return ((x - batch["y"]) ** 2).mean()
+
+    moved = start - step(state, batch)[0].params["stacks"][0]
+    assert distance(moved, 0.1 * jax.jit(jax.grad(loss))(start)) < 1e-5
+
+
+@pytest.mark.parametrize("plan", SPLIT_PLANS, ids=Plan.describe)
+def test_a_callback_is_not_shown_pieces(plan):
+    def block(w, x, shared, ctx):
+        jax.debug.callback(print, x)
+        return x @ w
+
+    with pytest.raises(Unsupported, match=r"debug_callback at test_conditions.*for each part"):
+        step_of(with_block(block), plan).trace(BATCH)
+
+
+def test_a_derivative_that_clips_a_weights_gradient_is_not_split():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, dy: (dy.clip(-1, 1),))
+    with pytest.raises(Unsupported, match="in a custom derivative"):
+        step_of(with_block(lambda w, x, *_: x @ clip(w)), Plan(microbatches=2)).trace(BATCH)
+    conditions = step_of(with_block(lambda w, x, *_: clip(x @ w))).conditions(BATCH)
+    assert conditions.doubt(Split.EXAMPLES, 2) is None
+
+
+def test_a_derivative_in_the_head_is_followed_too():
+    model = workload(head=lambda outer, x, *rest: summed(outer, clipped_by_norm(x), *rest))
+    conditions = step_of(model).conditions(BATCH)
+    assert conditions.doubt(Split.EXAMPLES, 2) and conditions.doubt(Split.LOSS_POSITIONS, 2)
+
+
+SMALL = {"name": "small", "base": "byte_lm", "layers": 2, "width": 16, "mlp": 16, "heads": 2}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        SMALL | {"dropout": 0.1, "attention_dropout": 0.1},
+        SMALL | {"experts": 4, "experts_per_token": 2, "balance_loss": 0.1},
+        *(
+            pytest.param(model, marks=pytest.mark.acceptance)
+            for model in (
+                *("vit_t", "llama3_8b", "gemma3_1b", "mixtral_8x7b", "qwen3_30b_a3b", "mlp"),
+                *("reformer", "reformer2", SMALL | {"feed_forward": "sru", "mask": "given"}),
+            )
+        ),
+    ],
+    ids=lambda model: model if isinstance(model, str) else list(model)[-1],
+)
+def test_a_changed_copy_of_a_built_in_model_is_proven(model):
+    ours = rematlab.make_workload(model, seq_len=2048)
+    copy = dataclasses.replace(ours, head=lambda *args: ours.head(*args))
+    batch = jax.eval_shape(lambda: ours.sample_batch(jax.random.key(0), 8))
+    splits = [one for one in Split if ours.positionwise_head or one is not Split.LOSS_POSITIONS]
+    conditions = step_of(copy).conditions(batch)
+    assert [conditions.doubt(split, 4) for split in splits] == [None] * len(splits)
 
 
 def test_a_built_in_model_with_another_head_is_checked_too():
@@ -248,7 +330,7 @@ def test_the_planner_leaves_out_microbatches_for_a_loss_that_couples_examples():
     assert "Leaving out microbatches" in said
 
 
-def test_the_planner_reverses_only_in_float32_and_a_step_warns():
+def test_the_planner_reverses_only_in_float32_and_a_step_refuses():
     block = rematlab.Reversible(*[lambda w, x, shared, ctx: jnp.tanh(x @ w.astype(x.dtype))] * 2)
 
     def in_dtype(dtype):
@@ -261,7 +343,7 @@ def test_the_planner_reverses_only_in_float32_and_a_step_warns():
     for dtype, reverses in (("float32", True), ("bfloat16", False)):
         plans, _ = searched(cell(batch_size=1), in_dtype(dtype))
         assert any(plan.schedule == "reversible" for plan in plans) == reverses
-    with pytest.warns(UserWarning, match="in 16 bits the gradient's error grows"):
+    with pytest.raises(Unsupported, match=r"reversible: .* in 16 bits.*`binomial`"):
         step_of(in_dtype("bfloat16"), "reversible").trace(BATCH)
 
 

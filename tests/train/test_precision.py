@@ -73,9 +73,15 @@ def test_many_tokens_of_one_text_give_the_gradient_of_float32(types, examples, l
     assert distance(gradient(half, params, many), expected) < limit
 
 
-@pytest.mark.parametrize("policy", ["full", "fused_update"])
-def test_a_step_that_overflows_is_left_out_and_the_scale_halves(policy):
-    step = rematlab.make_step(linear("float16", 100), optax.sgd(2**-10), policy, devices=1)
+@pytest.mark.parametrize("policy", ["fused_update", "streamed"])
+def test_an_update_that_could_not_be_left_out_whole_is_refused_in_float16(policy):
+    with pytest.raises(rematlab.Unsupported, match=rf"{policy}: .*float16.*use bfloat16"):
+        step = rematlab.make_step(linear("float16"), optax.sgd(0.1), policy, devices=1)
+        step.trace(np.ones((1, 4, 1), "float32"))
+
+
+def test_a_step_that_overflows_is_left_out_and_the_scale_halves():
+    step = rematlab.make_step(linear("float16", 100), optax.sgd(2**-10), "full", devices=1)
     state, seen = step.init(), []
     for _ in range(4):
         state, metrics = step(state, np.ones((1, 4096, 1), "float32"))

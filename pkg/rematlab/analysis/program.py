@@ -68,7 +68,8 @@ class Program:
                 **layout.model_dump(exclude={"devices", "devices_per_host"}),
             )
             self.workload, batch = self.step.workload, self.batch_shapes(cell.batch_size)
-            self.warnings = self.step.prepare(batch)
+            self.step.prepare(batch)
+            self.warnings: list[str] = []
             self.conditions, self.traced = self.step.conditions(batch), self.step.trace(batch)
         check_sizes(self.traced)
 

@@ -23,7 +23,7 @@ from rematlab.models.frozen import widened
 from rematlab.models.kernels import cpu, lean
 from rematlab.models.kernels.context import context_devices
 from rematlab.spec.model import ModelSpec
-from rematlab.workload import Context, Tree
+from rematlab.workload import PLAIN_KERNELS, Context, Tree
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": nn.gelu,
@@ -70,7 +70,7 @@ class Ops:
     @property
     def is_fused(self) -> bool:
         """Whether attention, experts and the loss run in our kernels."""
-        return self.kernels != "reference"
+        return self.kernels != "reference" and not PLAIN_KERNELS.value
 
     def lean(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """If tuned, the function keeps only its arguments. It must close over no array."""

@@ -1,7 +1,6 @@
 """Where each array of a user's model is kept in a Workload's parameters, and the way back."""
 
 import collections
-import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,7 +9,7 @@ from flax import nnx
 from flax.typing import PathParts
 
 from rematlab.models.skeleton import Role, Slot, filled, is_nnx, is_variable, name_of, slots_in
-from rematlab.spec.errors import InputError, quote
+from rematlab.spec.errors import InputError, Unsupported, quote
 from rematlab.workload import Context, Frozen, Tree
 
 Column = tuple[Slot, ...]
@@ -78,10 +77,10 @@ def _trained(slots: Sequence[Slot], trainable: Callable[[str], bool]) -> set[Slo
     if not weights:  # Then the other variables are what the user means to train.
         return chosen
     if trainable is not every_weight and (buffers := chosen - weights):
-        warnings.warn(
+        raise Unsupported(
             f"trainable: picks {min(slot.paths[0] for slot in buffers)}, which is no nnx.Param "
-            "and not in Linen's `params`, so it stays frozen. To train it, make it one of those",
-            stacklevel=4,
+            "and not in Linen's `params`, beside arrays that are. To train it, make it one of "
+            "those; to freeze it, have `trainable` leave it out"
         )
     return weights
 

@@ -30,7 +30,7 @@ from rematlab.models.stacks import Layers, stacks_of
 from rematlab.models.stock import norm
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.model import ModelSpec
-from rematlab.workload import Context, Stack, Tree, Workload
+from rematlab.workload import PLAIN_KERNELS, Context, Stack, Tree, Workload
 
 
 def to_streams(spec: ModelSpec, x_bsd: jax.Array, ctx: Context) -> Tree:
@@ -105,7 +105,7 @@ def transformer(
         targets = batch["targets"]
         if regression:
             return jnp.square(output(outer, x, batch, ctx) - targets.astype(jnp.float32)).mean(-1)
-        can_slice = kernels == "tuned" and spec.task == "causal_lm"
+        can_slice = kernels == "tuned" and spec.task == "causal_lm" and not PLAIN_KERNELS.value
         if can_slice and has_large_logits(targets, spec.vocab or 0):
             x_bsd, table = call(ends, outer, from_streams(x), method="logit_factors")
             return sliced_cross_entropy(x_bsd, table, targets, spec.logit_cap)

@@ -20,6 +20,11 @@ from rematlab.spec.plan import Choice, LayerRule, Plan
 from rematlab.train.splits import Split
 from rematlab.workload import Reversible
 
+SPLITS = {
+    "microbatches": Split.EXAMPLES,
+    "mlp_chunks": Split.MLP_POSITIONS,
+    "loss_chunks": Split.LOSS_POSITIONS,
+}
 MAX_MICROBATCH_COUNTS = 8
 LOSS_CHUNKS = (4, 16, 64)
 MIN_CHUNK_POSITIONS = 16
@@ -200,26 +205,23 @@ def frame_fields(
         "fused_update": [False, True] if can_fuse else [False],
         "streamed": [False, True] if can_fuse and has_host_memory(model.cell.target) else [False],
     }
-    for field, reason in _inexact_splits(model, fields):
-        say(f"Leaving out {field}, which needs {reason}")
-        fields[field] = [1]
+    for field, split in SPLITS.items():
+        fields[field] = _proved_counts(model, field, split, fields[field], say)
     return fields
 
 
-def _inexact_splits(model: CostModel, fields: dict[str, list[Any]]) -> Iterator[tuple[str, str]]:
-    """The fields that might change this model's loss, each with the reason."""
-    conditions = model.program.conditions
-    # Nobody has said that the examples are independent, so that takes a proof. A trial could miss,
-    # say, an expert that is over its capacity in some batches only.
-    if doubt := conditions.doubt(Split.EXAMPLES, max(fields["microbatches"])):
-        yield "microbatches", f"{Split.EXAMPLES.value}: {doubt}"
-    for field, split in (
-        ("mlp_chunks", Split.MLP_POSITIONS),
-        ("loss_chunks", Split.LOSS_POSITIONS),
-    ):
-        doubt, trial = conditions.verdict(split, max(fields[field]))
-        if doubt and not (trial and trial.agrees):
-            yield field, f"{split.value}: {doubt}"
+def _proved_counts(
+    model: CostModel, field: str, split: Split, counts: list[int], say: Callable[[str], None]
+) -> list[int]:
+    """The numbers of parts that a step would not refuse."""
+    program, layout = model.program, model.cell.layout
+    devices = layout.batch_shards if split is Split.EXAMPLES and layout.preset.is_mapped else 1
+    doubts = program.step.within_mesh(
+        lambda: {count: program.conditions.doubt(split, count * devices) for count in counts}
+    )
+    if doubt := next(filter(None, doubts.values()), None):
+        say(f"Leaving out {field}, which needs {split.value}: {doubt}")
+    return [count for count in counts if not doubts[count]]
 
 
 def frames_and_fronts(

@@ -9,7 +9,7 @@ from rematlab.remat.trees import floats
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.train.passes import outline
-from rematlab.train.splits import Split, Splits, Verdict, context_for
+from rematlab.train.splits import Split, Splits, context_for
 from rematlab.workload import Tree, Workload, original_of
 
 
@@ -51,47 +51,31 @@ class Conditions:
         """Why a split into so many parts is not proven exact; None if it is."""
         return self._splits.doubt(split, parts) if self._splits and parts > 1 else None
 
-    def verdict(self, split: Split, parts: int, devices: int = 1) -> Verdict:
-        """The same on each of so many devices, with a trial's result where there is no proof."""
-        if self._splits is None or parts * devices == 1:
-            return Verdict()
-        return self._splits.verdict(split, parts, devices)
-
-    def _require(self, setting: str, split: Split, parts: int, devices: int = 1) -> list[str]:
-        """Warnings about a split without a proof. Raises Unsupported if a trial refutes it."""
-        doubt, trial = self.verdict(split, parts, devices)
-        needs = f"{setting}: needs {split.value}"
-        if doubt and trial is None:
-            return [f"{needs}, which is not checked: {doubt}, and no trial could run on the CPU"]
-        if trial and not trial.agrees:
-            raise Unsupported(
-                f"{needs}. In this model {doubt}, and in a trial the split {trial.outcome}. "
-                "Remove it, or change the model"
-            )
-        # For chunks, the user has vouched too.
-        if trial and split is Split.EXAMPLES:
-            return [f"{needs}. A trial showed no difference, but there is no proof: {doubt}"]
-        return []
-
-    def check(self, plan: Plan, microbatches: int, mapped_devices: int) -> list[str]:
-        """The plan's warnings, where `shard_map` runs it on so many devices.
-
-        Raises:
-            Unsupported: If it changes the loss or the gradient.
-        """
-        chunks = AUTO_CHUNKS if plan.mlp_chunks == "auto" else plan.mlp_chunks
-        setting = "microbatches" if microbatches > 1 else "sharding: shard_map"
-        warnings = self._require(setting, Split.EXAMPLES, microbatches, mapped_devices)
-        warnings += self._require("mlp_chunks", Split.MLP_POSITIONS, chunks)
-        warnings += self._require("loss_chunks", Split.LOSS_POSITIONS, plan.loss_chunks)
+    def check(self, plan: Plan, microbatches: int, mapped_devices: int) -> None:
+        """Raises Unsupported if the plan, under `shard_map` on so many devices, may be inexact."""
         if plan.schedule == "reversible" and self.rounds_to_16_bits:
-            warnings.append(
-                "reversible rebuilds each input from rounded values, so in 16 bits the gradient's "
-                "error grows with depth; compute in float32, or use another schedule"
+            raise Unsupported(
+                "schedule reversible: rebuilds each block's input from its output, which in 16 "
+                "bits gives a wrong gradient. Use the policy `binomial`, whose memory does not "
+                "grow with depth either, or compute in float32"
             )
         if plan.updates_in_backward and "float16" in self.dtypes:
-            warnings.append(
-                "a fused update cannot take back the layers that it updated before a float16 "
-                "gradient overflows, so such a step is partly taken; use bfloat16"
+            raise Unsupported(
+                f"{'streamed' if plan.streamed else 'fused_update'}: updates a layer before it is "
+                "known whether another's float16 gradient overflows, and so would take part of "
+                "such a step. Remove it, or use bfloat16 or float32"
             )
-        return warnings
+        chunks = AUTO_CHUNKS if plan.mlp_chunks == "auto" else plan.mlp_chunks
+        splits = [
+            ("sharding: shard_map", Split.EXAMPLES, mapped_devices, "Use `sharding: dp`"),
+            ("mlp_chunks", Split.MLP_POSITIONS, chunks, "Remove it"),
+            ("loss_chunks", Split.LOSS_POSITIONS, plan.loss_chunks, "Remove it"),
+        ]
+        if microbatches > 1:
+            splits[0] = "microbatches", Split.EXAMPLES, microbatches * mapped_devices, "Remove it"
+        for setting, split, parts, remedy in splits:
+            if doubt := self.doubt(split, parts):
+                raise Unsupported(
+                    f"{setting}: needs {split.value}. That cannot be proved of this model: "
+                    f"{doubt}. {remedy}, or change the model"
+                )

@@ -13,8 +13,8 @@ from rematlab.workload import Tree
 # The name scope of work on stored weights and optimizer state, which FSDP divides.
 STATE_SCOPE = "stored_state"
 
-Update = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree, jax.Array]]
-"""`update(params, opt_state, gradient_sum, totals) -> (params, opt_state, overflowed)`."""
+Update = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree]]
+"""`update(params, opt_state, gradient_sum, totals) -> (params, opt_state)`."""
 
 
 class Updates(struct.PyTreeNode):
@@ -25,7 +25,6 @@ class Updates(struct.PyTreeNode):
         current: The same for the layer that is updated next. Were it sliced where it is used, the
             compiler could not order those reads before the write, and would copy the whole stack.
         totals: The loss sum and the weight.
-        overflowed: Whether a layer's update was left out, since its float16 gradient overflowed.
     """
 
     stacked: tuple[Tree, Tree]
@@ -34,12 +33,11 @@ class Updates(struct.PyTreeNode):
     streamed: bool = struct.field(pytree_node=False)
     current: Any = None
     totals: Any = None
-    overflowed: Any = None
 
     def begin(self, totals: jax.Array) -> Self:
         """Ready for the backward pass."""
         current = self._fetch(self.stacked, self.depth - 1)
-        return self.replace(current=current, totals=totals, overflowed=jnp.bool(False))
+        return self.replace(current=current, totals=totals)
 
     def read(self, index: Any) -> Tree:
         return self._fetch(self.stacked[0], index)
@@ -48,14 +46,11 @@ class Updates(struct.PyTreeNode):
         return self.current[0]
 
     def write(self, index: Any, gradient: Tree) -> Self:
-        params, opt_state, overflowed = self.update(*self.current, gradient, self.totals)  # type: ignore[call-arg]
+        params, opt_state = self.update(*self.current, gradient, self.totals)  # type: ignore[call-arg]
         updated = self._beside_stack((params, opt_state))
         stacked = put(self.stacked, self._beside_stack(index), updated)
-        return self.replace(
-            stacked=stacked,
-            current=self._fetch(stacked, jnp.maximum(index - 1, 0)),
-            overflowed=self.overflowed | overflowed,
-        )
+        current = self._fetch(stacked, jnp.maximum(index - 1, 0))
+        return self.replace(stacked=stacked, current=current)
 
     def _beside_stack(self, tree: Tree) -> Tree:
         return self._moved(tree, jax.memory.Space.Host)

@@ -1,5 +1,6 @@
 """Chooses the tree that a user's optimizer sees, so that its masks find the names they look for."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import jax
@@ -7,7 +8,8 @@ import optax
 from jax.tree_util import SequenceKey
 
 from rematlab.remat.trees import layer_shapes
-from rematlab.train.optimizer_view import widened
+from rematlab.spec.errors import Unsupported
+from rematlab.train.optimizer_view import View, widened
 from rematlab.workload import Tree, Workload
 
 OwnTree = Callable[[Tree, list[Tree]], Tree]
@@ -42,6 +44,17 @@ def _takes(optimizer: optax.GradientTransformation, tree: Tree) -> bool:
     return True
 
 
+def _misses_names_in_lists(optimizer: optax.GradientTransformation, own: Tree) -> bool:
+    """Whether it walks dicts only, and would update otherwise if each list were a dict."""
+    as_dicts = functools.partial(_lists_as, dict)
+    if _takes(optimizer, _lists_as(_ListToJax, own)) or not _takes(optimizer, as_dicts(own)):
+        return False
+    names = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), own)
+    views = View(optimizer, own), View(optimizer, own, as_dicts)
+    steps = max(view.memory_steps() for view in views)
+    return views[0].formulas(names, steps) != views[1].formulas(names, steps)
+
+
 def own_tree_for(
     optimizer: optax.GradientTransformation, workload: Workload, shapes: Tree
 ) -> OwnTree | None:
@@ -57,9 +70,10 @@ def own_tree_for(
         # It may be written for the flat names of `outer` and of one layer.
         takes_flat = all(_takes(optimizer, part) for part in (shapes["outer"], layer_shapes(stack)))
         return None if takes_flat else arrange
-    # Flax's traverse_util takes a list for one leaf, so its masks would miss every name inside.
-    if not _takes(optimizer, _lists_as(_ListToJax, own)) and _takes(
-        optimizer, _lists_as(dict, own)
-    ):
-        return lambda outer, layers: _lists_as(dict, arrange(outer, layers))
+    if _misses_names_in_lists(optimizer, own):
+        raise Unsupported(
+            "optimizer: its mask or labels take a list in this model for one leaf, as Flax's "
+            "traverse_util does, and so miss the names inside. Make them with "
+            "jax.tree.map_with_path"
+        )
     return arrange

@@ -1,7 +1,6 @@
 """The jitted, sharded train step."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -97,7 +96,7 @@ class Step:
             out_shardings=(self._placement, self._replicated),
             donate_argnums=0,
         )
-        self._warnings: dict[object, list[str]] = {}
+        self._checked_shapes: set[object] = set()
         if jnp.float16 in (workload.matrix_dtype, *(x.dtype for x in jax.tree.leaves(params))):
             self._add_loss_scale()
 
@@ -134,26 +133,23 @@ class Step:
             known[key] = self.within_mesh(make)
         return known[key]
 
-    def check(self, batch: Tree) -> list[str]:
-        """The plan's warnings on such batches. Raises Unsupported if it would change the maths."""
-        if (key := _shape_key(batch)) not in self._warnings:
+    def check(self, batch: Tree) -> None:
+        """Raises Unsupported if the plan could change the maths on such batches."""
+        if (key := _shape_key(batch)) not in self._checked_shapes:
             size = batch_size(batch, self._batch_shards)
             count = microbatch_count(self._plan, size // self._batch_shards)
             mapped = self._batch_shards if self._is_mapped else 1
-            # Refuses chunks for a head that does not allow them, before a trial would try them.
+            # A head that does not allow chunks has a remedy of its own.
             head_block(self.workload, self._plan.loss_chunks)
-            check = functools.partial(self.conditions(batch).check, self._plan, count, mapped)
-            self._warnings[key] = self.within_mesh(check)
-            for warning in self._warnings[key]:
-                warnings.warn(warning, stacklevel=3)
-        return self._warnings[key]
+            conditions = self.conditions(batch)
+            self.within_mesh(lambda: conditions.check(self._plan, count, mapped))
+            self._checked_shapes.add(key)
 
-    def prepare(self, batch: Tree) -> list[str]:
+    def prepare(self, batch: Tree) -> None:
         """`check`; and if the model computes in float16, states from now on have a loss scale."""
-        found = self.check(batch)
+        self.check(batch)
         if not self._has_loss_scale and "float16" in self.conditions(batch).dtypes:
             self._add_loss_scale()
-        return found
 
     def init(self, seed: int = 0, params: Tree = None) -> TrainState:
         """A state on the devices. `seed` draws the dropout, and the parameters unless given.

@@ -128,17 +128,19 @@ class Update:
         return lax.scan(body, (jnp.zeros(2, jnp.float32), zero_sum(params)), (batch, ctx))[0]
 
     def _fused(self, state: TrainState, batch: Tree, ctx: Context, seed: jax.Array) -> Any:
-        of_outer, *of_layers = (
-            functools.partial(self._apply, part, seed) for part in self.optimizer.parts
-        )
+        def update(optimizer: optax.GradientTransformationExtraArgs, *inputs: Tree) -> Any:
+            # Nothing overflows, since a fused update is refused in float16.
+            return self._apply(optimizer, seed, *inputs)[:2]
+
+        of_outer, *of_layers = (functools.partial(update, part) for part in self.optimizer.parts)
         parts = zip(state.params["stacks"], state.opt_state["stacks"], strict=True)
         totals, d_outer, stores = backpropagate(
             self.workload,
             self.plan,
             state.params["outer"],
             [
-                Updates(part, stack.layers, update, self.plan.streamed)
-                for part, stack, update in zip(parts, self.workload.stacks, of_layers, strict=True)
+                Updates(part, stack.layers, own, self.plan.streamed)
+                for part, stack, own in zip(parts, self.workload.stacks, of_layers, strict=True)
             ],
             batch,
             ctx,
@@ -148,16 +150,12 @@ class Update:
             prepare=lambda store, totals: store.begin(self._sum(totals)),
         )
         totals = self._sum(totals)
-        *outer, overflowed = of_outer(
-            state.params["outer"], state.opt_state["outer"], d_outer, totals
-        )
+        outer = of_outer(state.params["outer"], state.opt_state["outer"], d_outer, totals)
         params, opt_state = (
             {"outer": outer[i], "stacks": tuple(store.stacked[i] for store in stores)}
             for i in (0, 1)
         )
-        for store in stores:
-            overflowed |= store.overflowed
-        return totals, params, opt_state, overflowed
+        return totals, params, opt_state, False
 
     def _apply(
         self,

@@ -15,7 +15,7 @@ from rematlab.models.parts.routed import Routed, expert_devices
 from rematlab.models.routing import Routing, balance_losses, route
 from rematlab.models.weights import Declared, Matrix, Weight, norm_weights
 from rematlab.spec.errors import Unsupported
-from rematlab.workload import Context, Tree
+from rematlab.workload import PLAIN_KERNELS, Context, Tree
 
 
 class Part(FeedForwardPart):
@@ -80,7 +80,7 @@ class Part(FeedForwardPart):
 
     def _all(self, norm: Tree, experts: Tree, x: jax.Array, routing: Routing) -> jax.Array:
         """The plainest form: every expert on every token, and most results times zero."""
-        if expert_devices() > 1:
+        if expert_devices() > 1 and not PLAIN_KERNELS.value:
             raise Unsupported(
                 "expert_parallel: the reference kernels run every expert on every token. "
                 "Use `kernels: tuned`"
