@@ -5,6 +5,7 @@ own_model.py and own_step.py.
 """
 
 import functools
+import json
 from collections.abc import Iterator
 
 import jax
@@ -17,6 +18,7 @@ from rematlab.analysis.flops import live
 from rematlab.analysis.program import Program
 from rematlab.analysis.step_program import StepProgram, StepScenario
 from rematlab.jaxprs import dtypes_in, equations
+from rematlab.measure.leaves import by_layer, differences, worst_leaf
 from rematlab.measure.own_model import MAX_TRIES, Errors, OwnModelCheck
 from rematlab.measure.own_step import OwnStepCheck
 from rematlab.models.build import workload_of
@@ -38,6 +40,11 @@ from rematlab.train.passes import first_context, stack_contexts
 from rematlab.workload import Tree
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# The limit above is for a mean over all leaves, and a single one may be so many times further off.
+LEAF_FACTOR = 5
+# What rounding leaves of a gradient that is really zero, as a share of a typical leaf. That is a
+# few last bits, and in float32, in which long sums are taken, the error of such a sum.
+NOISE = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}
 
 # Leaves the parameters alone and keeps the gradient as its state. Only an optimizer gets to see
 # the gradient under every plan.
@@ -114,17 +121,34 @@ class BuiltInCheck:
         """Runs one step of the compiled `program`."""
         expected = self._plain.gradient_and_loss
         actual = _gradient(self.program, step, self._plain.weights)
-        return Errors(*map(relative_error, actual, expected))
+        leaves = differences(by_layer(actual[0]), by_layer(expected[0]))
+        gradient, loss = map(relative_error, actual, expected)
+        return Errors(gradient, loss, by_leaf=[("gradient", leaves)])
 
 
 def _is_random(traced: jax.stages.Traced) -> bool:
     return any(one.primitive.name == "random_bits" for one in equations(live(traced.jaxpr)))
 
 
-def _tolerance(program: Program | StepProgram) -> float:
-    """For the narrowest dtype in the step, since a user's model may choose its own."""
-    dtypes = dtypes_in(live(program.traced.jaxpr))
-    return max(TOLERANCE.get(dtype, TOLERANCE["float32"]) for dtype in dtypes)
+def _narrowest_dtype(program: Program | StepProgram) -> str:
+    """Of those in the step, since a user's model may choose its own."""
+    dtypes = dtypes_in(live(program.traced.jaxpr)) & TOLERANCE.keys()
+    return max(dtypes | {"float32"}, key=TOLERANCE.__getitem__)
+
+
+def fault_in(errors: Errors, dtype: str) -> str | None:
+    """What is off by more than rounding in this dtype explains, if anything is."""
+    tolerance = TOLERANCE[dtype]
+    wholes = {"gradient": errors.gradient, "loss": errors.loss, "update": errors.update}
+    found = [(name, error, tolerance) for name, error in wholes.items() if error is not None]
+    for name, leaves in errors.by_leaf:
+        if leaves:
+            leaf, error = worst_leaf(leaves, NOISE[dtype])
+            found.append((f"{name} of {leaf}", error, LEAF_FACTOR * tolerance))
+    for name, error, limit in found:
+        if not error <= limit:
+            return f"its {name} is off the plain step's by {error:.2g}; {limit:g} is allowed"
+    return None
 
 
 def _shrinking(cell: Cell) -> Iterator[Cell]:
@@ -243,9 +267,7 @@ def _checked(cell: Cell, check: Check, step: jax.stages.Compiled) -> Row:
         row["warnings"] = f"gradients checked at a {row['grad_check']}"
     if cell.model.family == "user" and not is_own_step and _is_random(program_of(shape).traced):
         row["grad_check"] += ", with the model's own dropout off"
-    tolerance = _tolerance(program)
-    for name, error in errors._asdict().items():
-        if error is not None and not error <= tolerance:
-            reason = f"its {name} is off the plain step's by {error:.2g}; {tolerance:g} is allowed"
-            return row | {"status": "wrong", "reason": reason}
-    return row
+    # Only the first rank is sent what a user's own step reports.
+    own = fault_in(errors, _narrowest_dtype(program))
+    reason = json.loads(ranks.text_of_first(json.dumps(own)))
+    return row | {"status": "wrong", "reason": reason} if reason else row

@@ -7,7 +7,7 @@ gradient that is really zero into a whole step, in either direction.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ import optax
 
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.program import Program
+from rematlab.measure.leaves import Difference, by_layer, differences
 from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.trees import as_double, floats, relative_error, take, with_floats
 from rematlab.spec.cell import Cell
@@ -34,11 +35,16 @@ MAX_TRIES = 20
 
 
 class Errors(NamedTuple):
-    """The largest relative differences over some steps. None where nothing was compared."""
+    """The largest relative differences over some steps. None where nothing was compared.
+
+    Attributes:
+        by_leaf: What was compared, and its leaves' differences, once for each step.
+    """
 
     gradient: float
     loss: float
     update: float | None = None
+    by_leaf: Sequence[tuple[str, list[Difference]]] = ()
 
 
 class _Seen(NamedTuple):
@@ -143,6 +149,7 @@ class OwnModelCheck:
         state, batch = self.program.inputs()
         whole_batch, plain_state = ranks.whole(batch), None
         found: list[tuple[float, ...]] = []
+        by_leaf = []
         plain_update: Callable[..., Tree] = jax.jit(self._plain_update)
         for number in range(MAX_TRIES):
             before = ranks.whole(state.params)
@@ -159,21 +166,30 @@ class OwnModelCheck:
             )
             ours = self._own_tree(floats(ranks.whole(state.params)))
             errors = relative_error(grads, expected), relative_error(metrics["loss"], loss)
-            found.append((*errors, _update_error(old, ours, new)))
+            changes = _changes(old, ours, new)
+            found.append((*errors, _update_error(*changes)))
+            by_leaf.append(("gradient", differences(by_layer(grads), by_layer(expected))))
+            by_leaf.append(("update", differences(*changes)))
             if len(found) == STEPS:
                 break
-        return Errors(*np.max(found, 0).tolist()) if found else Errors(np.nan, np.nan)
+        if not found:
+            return Errors(np.nan, np.nan)
+        return Errors(*np.max(found, 0).tolist())._replace(by_leaf=by_leaf)
 
 
-def _update_error(old: Tree, ours: Tree, expected: Tree) -> float:
-    """Relative to the step taken. A difference in a weight's last bit does not count."""
+def _changes(old: Tree, ours: Tree, expected: Tree) -> tuple[Tree, Tree]:
+    """Our step and the expected one. A difference in a weight's last bit does not count."""
 
-    def change(old: Tree, ours: Tree, expected: Tree) -> tuple[np.ndarray, np.ndarray]:
+    def own_change(old: Tree, ours: Tree, expected: Tree) -> np.ndarray:
         last_bit = float(jnp.finfo(expected.dtype).eps)
         old, ours, expected = map(as_double, (old, ours, expected))
         is_rounding = np.abs(ours - expected) <= last_bit * np.abs(expected)
-        return np.where(is_rounding, expected, ours) - old, expected - old
+        return np.where(is_rounding, expected, ours) - old
 
-    pairs = list(map(change, *map(jax.tree.leaves, (old, ours, expected))))
-    actual, wanted = zip(*pairs, strict=True)
-    return 0 if all(np.array_equal(*pair) for pair in pairs) else relative_error(actual, wanted)
+    wanted = jax.tree.map(lambda old, new: as_double(new) - as_double(old), old, expected)
+    return jax.tree.map(own_change, old, ours, expected), wanted
+
+
+def _update_error(ours: Tree, expected: Tree) -> float:
+    is_equal = jax.tree.all(jax.tree.map(np.array_equal, ours, expected))
+    return 0 if is_equal else relative_error(ours, expected)

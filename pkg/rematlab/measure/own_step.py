@@ -15,6 +15,7 @@ import numpy as np
 
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.step_program import StepProgram, StepScenario
+from rematlab.measure.leaves import differences
 from rematlab.measure.own_model import Errors
 from rematlab.remat.cut.loan import loan_of
 from rematlab.remat.cut.stored import digest_for
@@ -94,14 +95,20 @@ class _Unchanged:
 _unchanged = functools.cache(_Unchanged)
 
 
+def _comparable(actual: Sums, expected: Sums) -> tuple[Sums, Sums]:
+    """Missing values count as zero. Auxiliary results may hold NaN or infinity by design."""
+    ours, plain = {}, {}
+    for key in {*actual, *expected}:
+        a, b = np.broadcast_arrays(actual.get(key, 0.0), expected.get(key, 0.0))
+        counts = ~_same_oddity(a, b)
+        ours[key], plain[key] = a[counts], b[counts]
+    return ours, plain
+
+
 def _error(actual: Sums, expected: Sums) -> float:
-    """Of the first rank, which alone is sent what a step reports. Missing values count as zero."""
-    keys = sorted({*actual, *expected})
-    pairs = [np.broadcast_arrays(actual.get(key, 0.0), expected.get(key, 0.0)) for key in keys]
-    # Auxiliary results may hold NaN or infinity by design.
-    finite = [(a[~same], b[~same]) for a, b in pairs for same in [_same_oddity(a, b)]]
-    is_equal = all(np.array_equal(a, b) for a, b in finite)
-    error = 0.0 if is_equal else relative_error(*zip(*finite, strict=True))
+    """Of the first rank, which alone is sent what a step reports."""
+    is_equal = all(np.array_equal(actual[key], expected[key]) for key in expected)
+    error = 0.0 if is_equal else relative_error(actual, expected)
     return float(ranks.text_of_first(repr(float(error))))
 
 
@@ -148,6 +155,7 @@ class OwnStepCheck:
         has_gradient = any(np.any(np.nan_to_num(one)) for one in expected.gradients.values())
         if not ranks.largest(has_gradient):
             return None
-        return Errors(
-            _error(actual.gradients, expected.gradients), _error(actual.results, expected.results)
-        )
+        gradients = _comparable(actual.gradients, expected.gradients)
+        results = _comparable(actual.results, expected.results)
+        by_leaf = [("gradient", differences(*gradients))]
+        return Errors(_error(*gradients), _error(*results), by_leaf=by_leaf)
