@@ -67,6 +67,28 @@ def test_a_file_that_does_not_fit_is_named_and_the_old_one_stays(tmp_path):
     assert (tmp_path / "adapter").read_text() == "old"
 
 
+def test_tensorboards_file_has_the_events_that_its_own_writer_gives(tmp_path):
+    from tensorboardX import SummaryWriter
+    from tensorboardX.proto.event_pb2 import Event
+
+    def events(folder):
+        """A record is its length in 8 bytes, a checksum, an event, and a checksum."""
+        content = next(folder.iterdir()).read_bytes()
+        while content:
+            end = 12 + int.from_bytes(content[:8], "little")
+            event, content = Event.FromString(content[12:end]), content[end + 4 :]
+            if not event.file_version:
+                yield event.step, event.session_log, event.summary
+
+    log = Log(tmp_path, 4, writes=True, tensorboard=True)
+    log.add(5, 0, {"train/loss": 0.5})
+    log.close()
+    with SummaryWriter(str(tmp_path / "theirs"), purge_step=5) as writer:
+        writer.add_scalar("train/loss", 0.5, 5)
+    ours = list(events(tmp_path / "tensorboard"))
+    assert len(ours) == 2 and ours == list(events(tmp_path / "theirs"))
+
+
 def test_tensorboard_without_room_raises_and_does_not_hang(tmp_path):
     log = Log(tmp_path, 0, writes=True, tensorboard=True)
     message, _ = failure_without_room(lambda: [log.add(n, 0, {"loss": 1}) for n in range(LIMIT)])

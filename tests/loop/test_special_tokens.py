@@ -128,6 +128,7 @@ def test_a_masked_model_reads_cls_first_and_never_has_it_masked(tmp_path):
             TURN,
             {TURN, END},
         ),
+        ({"generation_config": {"eos_token_id": [str(TURN), 9.0]}}, TURN, {TURN, 9}),
         ({"config": {"eos_token_id": None}}, END, {END}),
     ],
 )
@@ -138,6 +139,13 @@ def test_end_tokens_are_those_that_the_models_files_name(tmp_path, files, end, s
     save_json(tmp_path, **files)
     tokenizer = tokenizer_named(f"hf:{tmp_path}", tmp_path)
     assert (tokenizer.end, tokenizer.stops) == (end, stops)
+
+
+def test_an_end_token_that_is_no_id_is_refused(tmp_path):
+    save_tokenizer(tmp_path, "gemma")
+    save_json(tmp_path, generation_config={"eos_token_id": "<eos>"})
+    with pytest.raises(rematlab.InputError, match='eos_token_id: "<eos>" is no id'):
+        tokenizer_named(f"hf:{tmp_path}", tmp_path)
 
 
 def test_sampling_starts_with_the_start_token_keeps_its_space_and_stops_at_any_end(tmp_path):

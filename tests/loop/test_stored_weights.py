@@ -61,6 +61,7 @@ def test_frozen_weights_are_held_to_the_same(tmp_path):
         rematlab.fit(SYNTHETIC | {"model": name, "init": name, "lora_rank": 1}, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_weights_of_a_run_that_init_leaves_out_are_named(tmp_path, capsys):
     model = {"name": "m", "base": save_llama(tmp_path / "m")}
     rematlab.fit(SYNTHETIC | {"model": model | {"tied": False}}, tmp_path / "untied")

@@ -357,6 +357,7 @@ def fit(
     Raises:
         Diverged: If the loss or the weights stop being finite.
         NothingFits: If the step needs more than `memory_limit`, or more than its host has.
+        OSError: If the disk is full. The last good checkpoint is kept.
         KeyboardInterrupt: After Ctrl-C, once a checkpoint is saved.
     """
     source = Source("config", config) if isinstance(config, Mapping) else Source.file(Path(config))

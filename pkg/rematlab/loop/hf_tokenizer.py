@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import tokenizers
 
 from rematlab.loop.tokenizer import VERSION, Tokenizer
@@ -19,6 +20,17 @@ def _ids_among(*values: object) -> list[int]:
     """The token ids among values that may each be one id, a list of them, or null."""
     flat = [one for value in values for one in (value if isinstance(value, list) else [value])]
     return list(dict.fromkeys(one for one in flat if isinstance(one, int) and one >= 0))
+
+
+def _stated_ends(name: str, holder: object) -> int | list[int] | None:
+    """The `eos_token_id` in a part of a config, if there is that part."""
+    stated = holder.get("eos_token_id") if isinstance(holder, dict) else None
+    try:
+        return pydantic.TypeAdapter(int | list[int] | None).validate_python(stated)
+    except pydantic.ValidationError:
+        raise InputError(
+            f"{name}: eos_token_id: {quote(stated)} is no id. Write a number or a list of them"
+        ) from None
 
 
 def _named_id(inner: tokenizers.Tokenizer, settings: dict[str, Any], key: str) -> int | None:
@@ -40,18 +52,20 @@ def _added_around(inner: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     return ids[: ids.index(placeholder)], ids[ids.index(placeholder) + 1 :]
 
 
-def _pre_tokenizer_of_class(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> object | None:
+def _pre_tokenizer_of_class(
+    inner: tokenizers.Tokenizer, settings: dict[str, Any]
+) -> tokenizers.pre_tokenizers.PreTokenizer | None:
     """What the `tokenizer_class` of a Llama puts in place of the file's way to split a text.
 
     For Llama 2 the two differ after a special token and in a leading space, and for SmolLM2 in
     spaces before a digit.
     """
-    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    kind = str(settings.get("tokenizer_class")).strip().lower().removesuffix("fast")
     has_space, splits = settings.get("add_prefix_space"), tokenizers.pre_tokenizers
-    if kind == "GPT2Tokenizer":
+    if kind == "gpt2tokenizer":
         return splits.ByteLevel(add_prefix_space=bool(has_space))
     # A vocabulary of bytes has no such token, and `transformers` then keeps the file's way.
-    if kind == "LlamaTokenizer" and inner.token_to_id("▁") is not None:
+    if kind == "llamatokenizer" and inner.token_to_id("▁") is not None:
         scheme = "never" if has_space is False else "always" if settings.get("legacy") else "first"
         return splits.Metaspace(prepend_scheme=scheme, split=False)
     return None
@@ -91,7 +105,7 @@ def tokenizer_named(name: str, folder: Path, version: int = VERSION) -> Tokenize
     inner.no_padding()
     start, after = _added_around(inner)
     holders = (config, config.get("text_config"), generation)
-    stated = (one.get("eos_token_id") for one in holders if isinstance(one, dict))
+    stated = (_stated_ends(name, holder) for holder in holders)
     ends = _ids_among(_named_id(inner, settings, "eos_token"), *stated)
     ends = ends or after[-1:] or _ids_among(*map(inner.token_to_id, _END_WORDS))[:1]
     # Other families name those classes too, and `transformers` then takes their file as it is.
