@@ -6,8 +6,9 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-from rematlab.analysis.callers import Frame, checkpoint_for, is_same_call, name_of
+from rematlab.analysis.callers import Frame, is_same_call, name_of
 from rematlab.analysis.forward_pass import ForwardPass, Operation, Phase, Tensor
+from rematlab.analysis.frameworks import Checkpoint, Frameworks
 from rematlab.spec.units import count_of, format_bytes
 
 MAX_WRAPS = 3
@@ -20,7 +21,6 @@ class Wrap(NamedTuple):
 
     Attributes:
         source: Where it is defined.
-        checkpoint: What to wrap it in, such as `nn.remat`.
         frees_bytes: Of saved tensors on all devices, less what its largest call needs again.
             It is scaled down if the compiler holds less than JAX saves.
         extra_flops: As a share of the step's matmuls; None if those cannot be counted.
@@ -28,16 +28,17 @@ class Wrap(NamedTuple):
 
     name: str
     source: str
-    checkpoint: str
+    checkpoint: Checkpoint
     calls: int
     frees_bytes: int
     extra_flops: float | None
 
     def __str__(self) -> str:
         cost = "" if self.extra_flops is None else f", for {self.extra_flops:.0%} more FLOPs"
+        calls, how = count_of(self.calls, "call"), self.checkpoint.how
         return (
-            f"{self.checkpoint} around {self.name} ({self.source}, {count_of(self.calls, 'call')}) "
-            f"frees about {format_bytes(self.frees_bytes)}{cost}"
+            f"{self.checkpoint.name} around {self.name} ({self.source}, {calls}) "
+            f"frees about {format_bytes(self.frees_bytes)}{cost}{how and f'. {how}'}"
         )
 
 
@@ -83,7 +84,9 @@ def _recomputed_flops(operations: list[Operation], dropped: list[Tensor]) -> flo
     return flops
 
 
-def _wrap(forward: ForwardPass, calls: list[_Call], step_flops: float | None) -> Wrap:
+def _wrap(
+    forward: ForwardPass, calls: list[_Call], step_flops: float | None, frameworks: Frameworks
+) -> Wrap:
     freed = largest = 0
     flops = 0.0
     inputs: set[Tensor] = set()
@@ -104,7 +107,7 @@ def _wrap(forward: ForwardPass, calls: list[_Call], step_flops: float | None) ->
     return Wrap(
         name_of(code),
         f"{Path(code.co_filename).name}:{code.co_firstlineno}",
-        checkpoint_for(code, [frame for one in calls[0].operations for frame in one.frames]),
+        frameworks.checkpoint_for(code, [one.stack for one in calls[0].operations]),
         sum(min(one.runs for one in call.operations) for call in real),
         freed - held - largest,
         flops / step_flops if step_flops else None,
@@ -121,7 +124,9 @@ def best_wraps(
     """
     saved_bytes = sum(map(forward.kept_bytes, forward.kept))
     least = WORTH_NAMING * saved_bytes
-    wraps = [_wrap(forward, calls, step_flops) for calls in _calls(forward.operations).values()]
+    frameworks = Frameworks({code for one in forward.operations for code in one.stack})
+    functions = _calls(forward.operations).values()
+    wraps = [_wrap(forward, calls, step_flops, frameworks) for calls in functions]
     wraps.sort(key=lambda one: (-one.frees_bytes, one.extra_flops or 0, one.name.startswith("<")))
     best: list[Wrap] = []
     for wrap in (one for one in wraps if one.frees_bytes > least):

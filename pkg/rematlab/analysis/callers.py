@@ -15,12 +15,7 @@ from jax.extend.core import JaxprEqn
 # Code in these packages is not the user's. A model from any other library is.
 _FRAMEWORKS = {"jax", "jaxlib", "flax", "equinox", "haiku", "optax", "chex", "einops", "jaxtyping"}
 _OURS = Path(__file__).parents[1]
-_CHECKPOINTS = {
-    "flax/linen": "nn.remat",
-    "flax/nnx": "nnx.remat",
-    "equinox": "eqx.filter_checkpoint",
-    "haiku": "hk.remat",
-}
+_MODULE_FOLDERS = ("/flax/linen/", "/flax/nnx/", "/equinox/", "/haiku/")
 _LAYER_FOLDERS = ("/flax/nnx/nn/", "/equinox/nn/")
 _TRANSFORMATION = re.compile(r"\w+\(|\)")
 
@@ -34,11 +29,12 @@ class Frame(NamedTuple):
     @property
     def is_users(self) -> bool:
         """Whether it is from a file of the user's."""
-        return _is_users(self.code.co_filename)
+        return is_users(self.code.co_filename)
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
+    """Whether a file is neither ours, Python's, nor a framework's."""
     path = Path(file)
     if file.startswith("<frozen") or path.is_relative_to(_OURS):
         return False
@@ -57,19 +53,18 @@ def frames_of(equation: JaxprEqn) -> tuple[Frame, ...]:
     return tuple(
         Frame(code, offset)
         for code, offset in reversed(list(zip(*traceback.raw_frames(), strict=True)))
-        if _is_users(code.co_filename) or (code.co_name == "__call__" and _library(code))
+        if is_users(code.co_filename) or _is_layer(code)
     )
 
 
-def _library(code: CodeType) -> str | None:
-    return next((name for name in _CHECKPOINTS if f"/{name}/" in code.co_filename), None)
+def _is_layer(code: CodeType) -> bool:
+    return code.co_name == "__call__" and any(one in code.co_filename for one in _MODULE_FOLDERS)
 
 
-def checkpoint_for(code: CodeType, frames: Sequence[Frame]) -> str:
-    """What puts a checkpoint around this function, given the frames below it."""
-    is_method = code.co_varnames[:1] == ("self",)
-    libraries = filter(None, (_library(frame.code) for frame in frames if is_method))
-    return _CHECKPOINTS.get(next(libraries, ""), "jax.checkpoint")
+def stack_of(equation: JaxprEqn) -> list[CodeType]:
+    """All the functions that were running, whoever wrote them, outermost first."""
+    traceback = equation.source_info.traceback
+    return traceback.raw_frames()[0][::-1] if traceback else []
 
 
 def name_of(code: CodeType) -> str:

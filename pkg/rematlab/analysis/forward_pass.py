@@ -5,11 +5,12 @@ import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from types import CodeType
 
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from rematlab.analysis.callers import Frame, frames_of, line_of, module_of
+from rematlab.analysis.callers import Frame, frames_of, line_of, module_of, stack_of
 from rematlab.analysis.flops import Uncountable, equation_flops, manual_devices
 from rematlab.analysis.residuals import name_and_source, tensor_row
 from rematlab.jaxprs import (
@@ -58,6 +59,11 @@ class Operation:
     def frames(self) -> tuple[Frame, ...]:
         """From the step down to this operation."""
         return (*(self.within.frames if self.within else ()), *frames_of(self.equation))
+
+    @functools.cached_property
+    def stack(self) -> list[CodeType]:
+        """The functions of `frames`, and those of every library between them."""
+        return (self.within.stack if self.within else []) + stack_of(self.equation)
 
     @property
     def scope(self) -> str:
