@@ -1,6 +1,7 @@
 """Counting on any primitive and dtype that JAX accepts: a figure from a formula, or none."""
 
 import functools
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -18,6 +19,7 @@ from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.estimate.fusion import fused
 from rematlab.analysis.estimate.graph import graph_of
 from rematlab.analysis.estimate.memory import peak
+from rematlab.analysis.estimate.step import kernels_of
 from rematlab.analysis.flops import Uncountable, live, matmul_flops
 from rematlab.analysis.roofline import Rates, busy
 from rematlab.analysis.step_reading import StepReading
@@ -229,6 +231,16 @@ def test_any_gradient_has_its_saved_bytes_and_an_estimate(name):
     assert peak(fused(graph_of(reading.jaxpr, at_least=True))).argument_bytes == 2 * 4 * N * N
 
 
+def test_a_token_or_a_ref_among_the_arguments_is_no_undonated_state():
+    def step(token, ref, w):
+        ref[...] += 1
+        return lax.after_all(token), w - jax.grad(lambda w: jnp.sin(w).sum())(w)
+
+    found = rematlab.inspect(step, lax.create_token(), jax.new_ref(jnp.zeros((N, N))), SQUARE)
+    (warning,) = found.warnings
+    assert f"{4 * N * N} B of it is held twice" in warning
+
+
 def test_each_examples_gradient_through_a_solve_is_planned():
     def loss(a, b):
         return jnp.sin(jnp.linalg.solve(a, b)).sum()
@@ -284,7 +296,9 @@ def test_a_closed_over_array_is_in_the_peak_once(kind):
 
     traced = jax.jit(step).trace(shape(1, 256))
     assert closed_over_bytes(traced.jaxpr) == table.nbytes
-    assert compile_traced(traced).peak_bytes == pytest.approx(table.nbytes, rel=0.02)
+    estimated = kernels_of(SimpleNamespace(traced=traced, cell=SimpleNamespace(target=None)))
+    for peak_bytes in (compile_traced(traced).peak_bytes, peak(estimated).bytes):
+        assert peak_bytes == pytest.approx(table.nbytes, rel=0.02)
 
 
 def test_saved_bytes_under_a_partly_manual_shard_map_are_those_of_the_whole_array():

@@ -102,7 +102,7 @@ def test_the_fewest_devices_are_compiled_beside_the_best_and_count_among_the_six
 ):
     both, compiled = threading.Barrier(2, timeout=30), []
 
-    def compile_(program):
+    def compile_(program, _=0):
         compiled.append(devices := program.cell.devices)
         if devices in (counts[0], 1):
             both.wait()
@@ -115,6 +115,7 @@ def test_the_fewest_devices_are_compiled_beside_the_best_and_count_among_the_six
     monkeypatch.setattr(proof, "Program", program)
     monkeypatch.setattr(proof, "compile_traced", compile_)
     monkeypatch.setattr(proof, "compile_lowered", compile_)
+    monkeypatch.setattr(proof, "embedded_bytes", lambda _: 0)
     cells = [cell({"name": "mlp", "layers": 1}, devices=n, **ON_TPUS) for n in counts]
     options = [Option(x, abstract_model(x), NO_LIMITS, 2**30, is_streamed=False) for x in cells]
     for option in options:

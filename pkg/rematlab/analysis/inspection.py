@@ -40,8 +40,8 @@ class Inspection(Shown):
 
     Attributes:
         peak_bytes: From the compiler, per device, as are `temp_bytes`, `host_bytes` and
-            `argument_bytes`.
-        flops: Of matmuls and convolutions on all devices, counted.
+            `argument_bytes`, which includes the arrays that a function closes over.
+        flops: Of matmuls, convolutions and linear algebra on all devices, counted.
         saved: What the backward pass reads of the forward pass, largest first: dicts with `name`,
             `source`, `shape`, `dtype`, `bytes` and `memory`, and for a function `module`. A
             function's sizes are those of all devices, as is its `gradient_bytes`.

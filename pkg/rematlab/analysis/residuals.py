@@ -12,7 +12,16 @@ from jax.extend.core import JaxprEqn, Var
 from rematlab.analysis.estimate.graph import Graph
 from rematlab.analysis.on_device import Group, Specs, local_shape
 from rematlab.analysis.program import Program
-from rematlab.jaxprs import WRAPPERS, array_bytes, bodies, equations, names_on, source_line, type_of
+from rematlab.jaxprs import (
+    WRAPPERS,
+    Atom,
+    array_bytes,
+    bodies,
+    equations,
+    names_on,
+    source_line,
+    type_of,
+)
 from rematlab.remat.layer import Recording
 from rematlab.remat.policy import checkpointed
 from rematlab.remat.rewrite import DOT_NAME, with_numbered_dots
@@ -64,14 +73,19 @@ def kept_rows(recorded: Recorded, count: int = 1, input_name: str = BLOCK_INPUT)
     jaxpr = recording.jaxpr.jaxpr
     pairs = zip(jaxpr.outvars, graph.outputs if graph else (), strict=False)
     shapes = {id(var): local_shape(tensor) for var, tensor in pairs}
-    makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+    makers: dict[Atom, JaxprEqn] = {var: one for one in jaxpr.eqns for var in one.outvars}
     places = zip(recording.residuals, recording.given, strict=True)
     kept = (var for var, place in places if place is None and isinstance(var, Var))
     for var in dict.fromkeys(var for var in kept if type_of(var).shape):
-        origin, aval = var, type_of(var)
+        origin: Atom = var
+        aval = type_of(var)
         if graph:
             aval = ShapedArray(shapes[id(var)], aval.dtype, memory_space=aval.memory_space)
-        while origin in makers and makers[origin].primitive.name in WRAPPERS:
+        while (
+            isinstance(origin, Var)
+            and origin in makers
+            and makers[origin].primitive.name in WRAPPERS
+        ):
             origin = makers[origin].invars[makers[origin].outvars.index(origin)]
         if origin not in makers:
             yield tensor_row(input_name if origin in jaxpr.invars else "constant", "", aval, count)

@@ -1,10 +1,13 @@
 """All that can be known without running it of a cell whose model is a step of the user's own."""
 
+import contextlib
+
 from rematlab.analysis.any_program import settings_not_taken
 from rematlab.analysis.caveats import as_computed, target_warnings
 from rematlab.analysis.cell import XLA_RECOMPUTES, Analysis, compiled_row, verdict
 from rematlab.analysis.compiler import Compiled
 from rematlab.analysis.environment import environment_warnings
+from rematlab.analysis.flops import Uncountable
 from rematlab.analysis.roofline import busy, rates_of
 from rematlab.analysis.step_program import StepProgram
 from rematlab.analysis.step_reading import StepReading
@@ -31,9 +34,10 @@ def analyse_step(program: StepProgram, compiled: Compiled) -> Analysis:
     if cell.devices == 1:
         row["gradient_bytes"] = reading.forward.gradient_bytes
         row["saved_bytes"] = sum(one["bytes"] for one in residuals if one["memory"] == "device")
-        if cell.target and reading.flops is not None:
-            seconds = busy(reading.jaxpr, rates_of(cell.target, computed.dtype), at_least=True)
-            row["estimated_step_s"] = seconds.step_s
+        if cell.target:
+            with contextlib.suppress(Uncountable):
+                seconds = busy(reading.jaxpr, rates_of(cell.target, computed.dtype))
+                row["estimated_step_s"] = seconds.step_s
     warnings = environment_warnings(cell) + unmatched_names(cell.plan, program.attempt.graphs)
     warnings += target_warnings(computed) + reading.donation_warnings()
     if reading.flops is None:

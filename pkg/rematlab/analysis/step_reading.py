@@ -5,6 +5,7 @@ import functools
 from collections import Counter
 
 import jax
+from jax.core import ShapedArray
 
 from rematlab.analysis.by_hand import Wrap, best_wraps
 from rematlab.analysis.flops import Uncountable, live, matmul_flops
@@ -22,7 +23,7 @@ class StepReading:
 
     Attributes:
         jaxpr: Without dead code.
-        flops: Of its matmuls and convolutions; None if they cannot be counted.
+        flops: Of its matmuls, convolutions and linear algebra; None if they cannot be counted.
         substituted: What it has in place of a kernel that needs the device, if anything.
     """
 
@@ -50,9 +51,11 @@ class StepReading:
             if tensor.phase is Phase.UPDATE and size_bytes(var) and type_of(var).shape
         )
         given: dict[bool, Counter[tuple]] = {True: Counter(), False: Counter()}
-        for one in jax.tree.leaves(self._traced.args_info):
-            key = next((key for key in renewed if key[:2] == (one.shape, one.dtype)), ())
-            given[one.donated][key] += 1
+        infos, avals = map(jax.tree.leaves, (self._traced.args_info, self._traced.in_avals))
+        for info, aval in zip(infos, avals, strict=True):
+            if isinstance(aval, ShapedArray):
+                key = next((key for key in renewed if key[:2] == (aval.shape, aval.dtype)), ())
+                given[info.donated][key] += 1
         twice = (renewed - given[True]) & given[False]
         twice_bytes, state_bytes = (sum(key[2] for key in c.elements()) for c in (twice, renewed))
         if twice_bytes <= UNDONATED_SHARE * state_bytes:

@@ -51,7 +51,7 @@ def speed_columns(work: Work, plain: Work, cell: Cell, useful_flops: float, toke
     parts = time_parts(work, plain, cell, rates_of(cell.target, cell.dtype))
     return {
         "estimated_step_s": seconds,
-        "estimated_tokens_per_s": tokens / seconds or None,
-        "estimated_mfu": useful_flops / seconds / peak_flops or None,
+        "estimated_tokens_per_s": tokens / seconds if tokens and seconds else None,
+        "estimated_mfu": useful_flops / seconds / peak_flops if useful_flops and seconds else None,
         **{f"estimated_{name}_s": value for name, value in parts.items()},
     }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rematlab.analysis.any_program import Model
 from rematlab.analysis.cell import estimated_s
-from rematlab.analysis.compiler import Compiled, compile_lowered, compile_traced
+from rematlab.analysis.compiler import Compiled, compile_lowered, compile_traced, embedded_bytes
 from rematlab.analysis.environment import capacity_bytes
 from rematlab.analysis.estimate.row import EXPERTS_MEMORY_ERROR
 from rematlab.analysis.estimate.step import abstract_model
@@ -179,9 +179,9 @@ def _first_proofs(search: LayoutSearch) -> list[_Proof]:
     with heartbeat("compiling"):
         program = Program(estimate.cell, option.workload)
         # Lowering reads JAX's settings, and another thread would not have the caller's.
-        lowered = program.traced.lower()
+        lowered, embedded = program.traced.lower(), embedded_bytes(program.traced)
     with ThreadPoolExecutor(1) as pool:
-        compiled = pool.submit(compile_lowered, lowered)
+        compiled = pool.submit(compile_lowered, lowered, embedded)
         return _proofs(search, _Begun(option, estimate, program, compiled))
 
 
