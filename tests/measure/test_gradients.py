@@ -34,7 +34,7 @@ def test_one_small_layer_may_not_be_wrong_but_noise_may_differ(dtype, size):
 
     def fault(second_bias):
         leaves = differences(gradient(second_bias), gradient(1))
-        return fault_in(Errors(0, 0, by_leaf=[("gradient", leaves)]), dtype)
+        return fault_in(Errors(0, 0), [("gradient", leaves)], dtype)
 
     assert fault(1) is None
     assert "gradient of stacks/0/bias/1 is off the plain step's by 2;" in fault(-1)

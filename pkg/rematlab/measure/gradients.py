@@ -18,7 +18,7 @@ from rematlab.analysis.flops import live
 from rematlab.analysis.program import Program
 from rematlab.analysis.step_program import StepProgram, StepScenario
 from rematlab.jaxprs import dtypes_in, equations
-from rematlab.measure.leaves import by_layer, differences, worst_leaf
+from rematlab.measure.leaves import ByLeaf, by_layer, differences, worst_leaf
 from rematlab.measure.own_model import MAX_TRIES, Errors, OwnModelCheck
 from rematlab.measure.own_step import OwnStepCheck
 from rematlab.models.build import workload_of
@@ -109,7 +109,10 @@ class BuiltInCheck:
         program: The cell's step.
         reference: The plain step, traced.
         compiled_reference: The same, compiled.
+        by_leaf: What `errors` found of single leaves.
     """
+
+    by_leaf: ByLeaf
 
     def __init__(self, cell: Cell, references: References) -> None:
         if (plain := plain_cell(cell)) not in references:
@@ -121,9 +124,8 @@ class BuiltInCheck:
         """Runs one step of the compiled `program`."""
         expected = self._plain.gradient_and_loss
         actual = _gradient(self.program, step, self._plain.weights)
-        leaves = differences(by_layer(actual[0]), by_layer(expected[0]))
-        gradient, loss = map(relative_error, actual, expected)
-        return Errors(gradient, loss, by_leaf=[("gradient", leaves)])
+        self.by_leaf = [("gradient", differences(by_layer(actual[0]), by_layer(expected[0])))]
+        return Errors(*map(relative_error, actual, expected))
 
 
 def _is_random(traced: jax.stages.Traced) -> bool:
@@ -136,12 +138,12 @@ def _narrowest_dtype(program: Program | StepProgram) -> str:
     return max(dtypes | {"float32"}, key=TOLERANCE.__getitem__)
 
 
-def fault_in(errors: Errors, dtype: str) -> str | None:
+def fault_in(errors: Errors, by_leaf: ByLeaf, dtype: str) -> str | None:
     """What is off by more than rounding in this dtype explains, if anything is."""
     tolerance = TOLERANCE[dtype]
-    wholes = {"gradient": errors.gradient, "loss": errors.loss, "update": errors.update}
+    wholes = errors._asdict()
     found = [(name, error, tolerance) for name, error in wholes.items() if error is not None]
-    for name, leaves in errors.by_leaf:
+    for name, leaves in by_leaf:
         if leaves:
             leaf, error = worst_leaf(leaves, NOISE[dtype])
             found.append((f"{name} of {leaf}", error, LEAF_FACTOR * tolerance))
@@ -268,6 +270,6 @@ def _checked(cell: Cell, check: Check, step: jax.stages.Compiled) -> Row:
     if cell.model.family == "user" and not is_own_step and _is_random(program_of(shape).traced):
         row["grad_check"] += ", with the model's own dropout off"
     # Only the first rank is sent what a user's own step reports.
-    own = fault_in(errors, _narrowest_dtype(program))
+    own = fault_in(errors, check.by_leaf, _narrowest_dtype(program))
     reason = json.loads(ranks.text_of_first(json.dumps(own)))
     return row | {"status": "wrong", "reason": reason} if reason else row

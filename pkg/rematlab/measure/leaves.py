@@ -19,6 +19,10 @@ class Difference(NamedTuple):
     expected_rms: float
 
 
+ByLeaf = list[tuple[str, list[Difference]]]
+"""For each comparison: what was compared, such as "gradient", and the differences of its leaves."""
+
+
 def _rms(array: np.ndarray) -> float:
     return math.sqrt(np.square(np.abs(array)).sum() / max(array.size, 1))
 

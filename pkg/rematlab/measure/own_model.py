@@ -7,7 +7,7 @@ gradient that is really zero into a whole step, in either direction.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ import optax
 
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.program import Program
-from rematlab.measure.leaves import Difference, by_layer, differences
+from rematlab.measure.leaves import ByLeaf, by_layer, differences
 from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.trees import as_double, floats, relative_error, take, with_floats
 from rematlab.spec.cell import Cell
@@ -35,16 +35,11 @@ MAX_TRIES = 20
 
 
 class Errors(NamedTuple):
-    """The largest relative differences over some steps. None where nothing was compared.
-
-    Attributes:
-        by_leaf: What was compared, and its leaves' differences, once for each step.
-    """
+    """The largest relative differences over some steps. None where nothing was compared."""
 
     gradient: float
     loss: float
     update: float | None = None
-    by_leaf: Sequence[tuple[str, list[Difference]]] = ()
 
 
 class _Seen(NamedTuple):
@@ -99,7 +94,10 @@ class OwnModelCheck:
         program: The cell's step.
         reference: The plain loss and gradient, traced.
         compiled_reference: The same, compiled.
+        by_leaf: What `errors` found of single leaves.
     """
+
+    by_leaf: ByLeaf
 
     def __init__(self, cell: Cell, given: Workload) -> None:
         self._workload = given if given.optimizer else with_optimizer(given, optimizer_of(cell))
@@ -149,7 +147,7 @@ class OwnModelCheck:
         state, batch = self.program.inputs()
         whole_batch, plain_state = ranks.whole(batch), None
         found: list[tuple[float, ...]] = []
-        by_leaf = []
+        self.by_leaf = []
         plain_update: Callable[..., Tree] = jax.jit(self._plain_update)
         for number in range(MAX_TRIES):
             before = ranks.whole(state.params)
@@ -168,13 +166,11 @@ class OwnModelCheck:
             errors = relative_error(grads, expected), relative_error(metrics["loss"], loss)
             changes = _changes(old, ours, new)
             found.append((*errors, _update_error(*changes)))
-            by_leaf.append(("gradient", differences(by_layer(grads), by_layer(expected))))
-            by_leaf.append(("update", differences(*changes)))
+            self.by_leaf.append(("gradient", differences(by_layer(grads), by_layer(expected))))
+            self.by_leaf.append(("update", differences(*changes)))
             if len(found) == STEPS:
                 break
-        if not found:
-            return Errors(np.nan, np.nan)
-        return Errors(*np.max(found, 0).tolist())._replace(by_leaf=by_leaf)
+        return Errors(*np.max(found, 0).tolist()) if found else Errors(np.nan, np.nan)
 
 
 def _changes(old: Tree, ours: Tree, expected: Tree) -> tuple[Tree, Tree]:

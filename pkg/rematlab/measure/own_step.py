@@ -15,7 +15,7 @@ import numpy as np
 
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.step_program import StepProgram, StepScenario
-from rematlab.measure.leaves import differences
+from rematlab.measure.leaves import ByLeaf, differences
 from rematlab.measure.own_model import Errors
 from rematlab.remat.cut.loan import loan_of
 from rematlab.remat.cut.stored import digest_for
@@ -137,7 +137,10 @@ class OwnStepCheck:
         program: The cell's step.
         reference: The unchanged step, traced.
         compiled_reference: The same, compiled.
+        by_leaf: What `errors` found of single leaves.
     """
+
+    by_leaf: ByLeaf
 
     def __init__(self, cell: Cell, scenario: StepScenario) -> None:
         self._plain, self._watcher = _unchanged(scenario), _Watcher()
@@ -157,5 +160,5 @@ class OwnStepCheck:
             return None
         gradients = _comparable(actual.gradients, expected.gradients)
         results = _comparable(actual.results, expected.results)
-        by_leaf = [("gradient", differences(*gradients))]
-        return Errors(_error(*gradients), _error(*results), by_leaf=by_leaf)
+        self.by_leaf = [("gradient", differences(*gradients))]
+        return Errors(_error(*gradients), _error(*results))

@@ -74,7 +74,9 @@ def _floating(atoms: Sequence[Atom]) -> list[int]:
 def _with_derivative(call: JaxprEqn, varied: Sequence[int]) -> ClosedJaxpr:
     """From a call's operands and its results' gradients, to those results and its gradients."""
     ins, outs = ([Var(atom.aval) for atom in atoms] for atoms in (call.invars, call.outvars))
-    alone = with_parts(bodies(call)[0].jaxpr, ins, [call.replace(invars=ins, outvars=outs)], outs)
+    alone = with_parts(
+        bodies(call)[0].jaxpr, ins, [call.replace(invars=[*ins], outvars=outs)], outs
+    )
 
     def both_ways(operands: list[jax.Array], seeds: list[jax.Array]) -> object:
         def run(own: dict[int, jax.Array]) -> list[jax.Array]:
