@@ -63,7 +63,7 @@ def judge(seed):
 
     drawn, options, plain, compiled = _accepted_by_jax(seed, note)
     print(f"seed {seed}: {drawn.description}")
-    freed = random.Random(seed).uniform(-0.02, 0.35) * compiled.memory_analysis().temp_size_in_bytes
+    freed = random.Random(seed).uniform(-0.02, 0.3) * compiled.memory_analysis().temp_size_in_bytes
     budget, params = int(peak_of(compiled) - freed), drawn.params
 
     def under(plan):

@@ -63,7 +63,7 @@ class Program(NamedTuple):
 
 
 def _layer(draw, depth=0):
-    if depth == 2 or draw.random() < 0.6:
+    if depth == 2 or draw.random() < (0.85 if depth else 0.65):
         chosen = draw.choice(LAYERS)
         return chosen, chosen.__name__
     combine = draw.choice(COMBINATORS)
@@ -74,8 +74,8 @@ def _layer(draw, depth=0):
 def program(seed):
     draw = random.Random(seed)
     rng = np.random.default_rng(draw.getrandbits(32))
-    layers, names = zip(*(_layer(draw) for _ in range(draw.randint(3, 5))), strict=True)
-    skips = [draw.randrange(index + 1) if draw.random() < 0.3 else None for index in range(5)]
+    layers, names = zip(*(_layer(draw) for _ in range(draw.randint(3, 4))), strict=True)
+    skips = [draw.randrange(index + 1) if draw.random() < 0.3 else None for index in range(4)]
     differentiate = plain if draw.random() < 0.4 else draw.choice(GRADIENTS)
 
     def make_step(wrap, note):

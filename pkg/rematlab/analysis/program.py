@@ -55,7 +55,8 @@ class Program:
         if complete.optimizer is None:
             complete = with_optimizer(complete, optimizer_of(cell))
         if devices is None and cell.target:
-            devices = devices_of(cell.target, cell.devices, cell.devices_per_host)
+            card = cell.target.as_compiled(cell.memory_fraction)
+            devices = devices_of(card, cell.devices, cell.devices_per_host)
         elif devices is None and cell.devices == 1:
             devices = jax.local_devices()[:1]
         with self.tracing():

@@ -178,7 +178,10 @@ class Run:
         kept = f"The checkpoint of step {last} is kept" if last else "No checkpoint was saved"
         remedy = "Lower learning_rate, or set clip_norm"
         if self.state.loss_scale is not None:
-            remedy = "Values above 65,504 overflow float16: use bfloat16, or lower learning_rate"
+            remedy = (
+                "Values above 65,504 overflow float16: use bfloat16 or float32, which run on every "
+                "card, or lower learning_rate"
+            )
         return Diverged(f"{what}. {kept}. {remedy}")
 
     def _read(self, leave: int) -> None:

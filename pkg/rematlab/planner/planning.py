@@ -72,7 +72,7 @@ def _timed(search: Search[Step], trials: list[Trial[Step]], budget: int) -> list
             None,
             t.compiled.peak_bytes,
             budget,
-            len(search.trials),
+            search.compiles,
             step_s=s if raced else None,
             estimated_step_s=None if raced else s,
             host_bytes=t.compiled.host_bytes or None,
@@ -283,7 +283,8 @@ def plan(
 
     Args:
         model: As in a config, a Workload with a `sample_batch`, or what `from_step` returns.
-        budget: Per device, such as "40GiB". By default, what JAX may use of the device.
+        budget: Per device, such as "40GiB". By default, what JAX may use of the device, less 5%
+            on an accelerator.
         offload: With False, no plan keeps tensors or state in the host's memory.
         maxtext: With True, only plans that MaxText can run. The result has `maxtext_flags`.
         progress: Gets a line of text at each stage. By default a notebook prints them.

@@ -10,6 +10,7 @@ import jax
 
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.analysis.heartbeat import heartbeat
+from rematlab.analysis.host_budget import job_can_hold
 from rematlab.planner.costs import FEATURE_PENALTY, Frame, has_host_memory
 from rematlab.planner.limits import Limits
 from rematlab.planner.solver import Point
@@ -178,13 +179,18 @@ class Search(abc.ABC, Generic[Step]):
             yield best
 
     @property
+    def compiles(self) -> int:
+        """How many whole steps it has compiled."""
+        return len(self.trials)
+
+    @property
     def least(self) -> Trial[Step]:
         """The compiled plan that needs least of a device. Those that fit the host come first."""
         return min(self.trials, key=lambda trial: (not trial.fits_host, trial.compiled.peak_bytes))
 
     def compile(self, proposal: Proposal) -> Trial[Step]:
         """Compile a plan's whole step, and learn from it."""
-        self.say(f"Compile {len(self.trials) + 1}: {proposal.plan.describe()}")
+        self.say(f"Compile {self.compiles + 1}: {proposal.plan.describe()}")
         with heartbeat("compiling"):
             program = self._under(proposal.plan)
             compiled = self._compiled(program)
@@ -258,4 +264,4 @@ class Search(abc.ABC, Generic[Step]):
     def can_run(self, trial: Trial[Step]) -> bool:
         """Whether it can be raced here."""
         fits_here = not self.target and trial.fits(self.capacity_bytes)
-        return fits_here and trial.rating_s < MAX_RACED_STEP_S
+        return fits_here and trial.rating_s < MAX_RACED_STEP_S and job_can_hold(trial.compiled)

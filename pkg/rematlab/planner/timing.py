@@ -56,7 +56,9 @@ def local_rates(dtype: str = "bfloat16") -> Rates:
     for name, chip in CHIPS.items():
         if chip.kind == device.device_kind:
             return rates_of(resolve_target(name), dtype)  # type: ignore[arg-type]
-    side, stream = 1024 if device.platform == "cpu" else 4096, jnp.ones(2**22)
+    # The array that is streamed must be far larger than an accelerator's cache.
+    side, length = (1024, 2**22) if device.platform == "cpu" else (4096, 2**26)
+    stream = jnp.ones(length)
     narrow = "float16" if dtype == "float16" else "bfloat16"
     matrices = [jnp.ones((side, side), one) for one in (narrow, "float32")]
     runs = [functools.partial(jax.jit(jnp.matmul), x, x) for x in matrices]

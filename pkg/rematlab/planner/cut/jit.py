@@ -101,7 +101,8 @@ def jit(
     Args:
         step: Wraps its loss function in `rematlab.checkpoint`, without a plan. Without `step`,
             this gives a decorator.
-        budget: Per device, such as "20GiB". By default, what JAX may use of the device.
+        budget: Per device, such as "20GiB". By default, what JAX may use of the device, less 5%
+            on an accelerator.
         offload: With False, no plan keeps tensors in the host's memory.
         options: Those of `jax.jit`. Donate the state, or the old and the new one both count.
     """

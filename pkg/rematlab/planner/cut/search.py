@@ -112,10 +112,11 @@ class StepSearch(Search[Attempt]):
         """Where XLA recomputes by itself to fit the device, also compile the plan without that."""
         trial = super().compile(proposal)
         compiled = trial.compiled
-        if compiled.fits(self.capacity_bytes) and Module(compiled.hlo_text()).rematerialized:
+        if compiled.executable and Module(compiled.hlo_text()).rematerialized:
+            self.say(f"Compile {self.compiles + 1}: the same, without XLA's own recomputation")
             with heartbeat("compiling"):
                 own = compile_traced(trial.program.traced, xla_recomputes=False)
-            self.say(f"  and {format_bytes(own.peak_bytes)} without XLA's own recomputation")
+            self.say(f"  needs {format_bytes(own.peak_bytes)}")
             self._without_xla[trial.plan] = own
         return trial
 
@@ -125,6 +126,10 @@ class StepSearch(Search[Attempt]):
             # The other plans that offload would fail in the same way.
             self._fit_model(can_offload=False)
         return trial
+
+    @property
+    def compiles(self) -> int:
+        return len(self.trials) + len(self._without_xla)
 
     def _own(self, trial: Trial[Attempt]) -> Compiled:
         """What the plan itself needs."""
