@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from rematlab.analysis import any_program, environment
+from rematlab.analysis.program import Program
 from rematlab.planner.budget import budget_of
 from rematlab.spec.units import parse_bytes
 from rematlab.verify.checks.entry import Measured, entry_for
@@ -73,11 +74,17 @@ def test_a_higher_limit_is_met_only_by_a_pool_that_grows(grows):
     assert capacity == (70 * 2**30 if grows else int(0.75 * H100_BYTES))
 
 
-@pytest.mark.parametrize("fraction", [0.5, 0.95])
-def test_the_compiler_for_an_absent_gpu_has_the_limit_of_the_real_pool(capfd, fraction):
+@pytest.mark.parametrize(
+    ("fraction", "devices_for"),
+    [(0.5, any_program._devices), (0.95, lambda one: Program(one).step._mesh.devices.flat)],
+    ids=["a user's step", "our own"],
+)
+def test_the_compiler_for_an_absent_gpu_has_the_limit_of_the_real_pool(
+    capfd, fraction, devices_for
+):
     """On a card XLA's limit is the pool's. It names its limit when the arguments exceed it."""
     need("h100")
-    (device,) = any_program._devices(cell(target="h100", memory_fraction=fraction))
+    (device,) = devices_for(cell(target="h100", memory_fraction=fraction))
     whole = NamedSharding(Mesh([device], ("device",)), jax.P())
     x = jax.ShapeDtypeStruct((2**15, 2**20), "float32", sharding=whole)
     jax.jit(jnp.negative).lower(x).compile()
