@@ -12,6 +12,7 @@ import pytest
 from flax import nnx, traverse_util
 
 import rematlab
+import rematlab.models.adapter  # It would take a patched function for good, if imported later.
 from rematlab.measure.gradients import check_gradients
 from tests.helpers import cell, distance
 from tests.models import drawn_models as drawn

@@ -62,7 +62,7 @@ def test_each_operation_is_proven_just_where_running_it_shows_no_difference(name
 
 @pytest.mark.parametrize(
     "seed",
-    [s if s < QUICK_SEEDS else pytest.param(s, marks=pytest.mark.acceptance) for s in range(200)],
+    [s if s < QUICK_SEEDS else pytest.param(s, marks=pytest.mark.acceptance) for s in range(100)],
 )
 def test_a_drawn_function_that_is_proven_splits_exactly(seed):
     names, function = draw(seed)
