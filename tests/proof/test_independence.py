@@ -23,8 +23,8 @@ def is_proven(function, axis):
 
 
 def split_agrees(function, axis):
-    """By plain JAX, on the whole and on two interleaved parts."""
-    x = np.random.default_rng(0).normal(size=SHAPE).astype("float32")
+    """By plain JAX, on the whole and on two interleaved parts, for several inputs."""
+    inputs = np.random.default_rng(0).normal(size=(5, *SHAPE)).astype("float32")
     halves = [np.arange(first, SHAPE[axis], 2) for first in (0, 1)]
 
     def mean_loss(x, parts):
@@ -32,10 +32,11 @@ def split_agrees(function, axis):
         return sum(loss for loss, _ in totals) / sum(weight for _, weight in totals)
 
     whole, split = (
-        jax.jit(jax.value_and_grad(lambda x, parts=parts: mean_loss(x, parts)))(x)
+        jax.jit(jax.value_and_grad(lambda x, parts=parts: mean_loss(x, parts)))
         for parts in ([np.arange(SHAPE[axis])], halves)
     )
-    return all(np.allclose(a, b, rtol=1e-4, atol=1e-5) for a, b in zip(whole, split, strict=True))
+    pairs = (pair for x in inputs for pair in zip(whole(x), split(x), strict=True))
+    return all(np.allclose(*pair, rtol=1e-4, atol=1e-5) for pair in pairs)
 
 
 def under_a_sum(function):
