@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from rematlab.absent_platform import tracing_for
-from rematlab.analysis.absent import on_target
+from rematlab.analysis.absent import on_target, own_shardings
 from rematlab.analysis.jittable import Arguments, Jittable, as_jittable
 from rematlab.analysis.program import check_sizes
 from rematlab.jaxprs import equations
@@ -45,7 +45,7 @@ def _placement(given: Tree, traced: jax.stages.Traced) -> Placement:
     """`given` holds the arguments and the options."""
     # A step's counter is often placed only by the first step, which should need no new search.
     leaves = (leaf for leaf in jax.tree.leaves(given) if getattr(leaf, "shape", None) != ())
-    found = [getattr(leaf, "sharding", leaf) for leaf in leaves]
+    found = [getattr(leaf, "sharding", leaf) for leaf in leaves] + own_shardings(traced)
     meshes: list[AbstractMesh | Mesh | None] = [jax.sharding.get_abstract_mesh()]
     for equation in equations(traced.jaxpr.jaxpr):
         found += [equation.params.get("sharding"), *equation.params.get("in_shardings", ())]

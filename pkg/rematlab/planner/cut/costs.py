@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from rematlab.analysis.roofline import Busy, Rates, busy
-from rematlab.jaxprs import bodies, size_bytes, with_parts
+from rematlab.jaxprs import LINEAR_ALGEBRA, bodies, equations, size_bytes, with_parts
 from rematlab.planner.cut.reads import Reads, stored
 from rematlab.planner.solver import Point, pareto, thinned
 from rematlab.remat.cut.graph import variables
@@ -19,6 +19,11 @@ from rematlab.spec.plan import BLOCK_INPUT, Choice
 MAX_CHOICES = 12
 
 
+def _has_linear_algebra(equation: JaxprEqn) -> bool:
+    inner = (one for body in jaxprs_in_params(equation.params) for one in equations(body))
+    return any(one.primitive.name in LINEAR_ALGEBRA for one in (equation, *inner))
+
+
 def equation_seconds(jaxpr: Jaxpr, own: Sequence[JaxprEqn], rates: Rates) -> list[float]:
     """Each equation's time. The light ones are fused, so they share theirs by size."""
 
@@ -27,7 +32,7 @@ def equation_seconds(jaxpr: Jaxpr, own: Sequence[JaxprEqn], rates: Rates) -> lis
         results = [var for equation in some for var in equation.outvars if var not in read]
         return busy(with_parts(jaxpr, [], some, results), rates, at_least=True).compute_s
 
-    heavy = list(map(is_heavy, own))
+    heavy = [is_heavy(one) or _has_linear_algebra(one) for one in own]
     light = [equation for equation, flag in zip(own, heavy, strict=True) if not flag]
     per_byte = seconds(light) / max(sum(size_bytes(v) for one in light for v in one.outvars), 1)
     return [
