@@ -107,6 +107,7 @@ APART = {
     ),
     "cond": lambda x: lax.cond(jnp.sum(MATRICES) > 0, jnp.sin, jnp.cos, x),
     "scan": lambda x: scanned(jnp.sin, x),
+    "by feature": lambda x: lax.fori_loop(0, 3, lambda i, x: x.at[..., i].add(x[..., i + 1]), x),
     "map": lambda x: lax.map(jnp.sin, x),
     "clipped backward": with_backward(lambda dy: dy.clip(-0.1, 0.1)),
     "scaled and back": lambda x: x * x.size / x.size,

@@ -196,6 +196,7 @@ def _against_zero(op: Operation) -> list[Fact]:
     for place in (0,) if op.name == "lt" else (0, 1):
         index, zero = op.facts[place], op.facts[1 - place]
         is_index = index.labels or (index.pointer and index.pointer.column is None)
+        is_index = is_index or index.constant == 0
         if is_index and zero.constant == 0 and op.shape(place) == op.out_shape:
             return [Fact(None, constant=0) if op.name == "lt" else index]
     return _row_by_row(op)
