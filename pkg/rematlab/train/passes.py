@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 
 from rematlab.jaxprs import needed_inputs, pruned
 from rematlab.remat.chunks import map_chunks, read_by_every_chunk
+from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.remat.layer import Layer
 from rematlab.remat.schedule import Backward, Side
 from rematlab.remat.stack import make_schedule, run_stack
@@ -52,7 +53,7 @@ def head_block(workload: Workload, chunks: int) -> Block:
         weights = read_by_every_chunk(outer)
 
         def run(chunk: Any, ctx: Context) -> jax.Array:
-            return jax.checkpoint(head)(weights(), *chunk, ctx)
+            return checkpoint_printing_once(head)(weights(), *chunk, ctx)
 
         return jnp.concatenate(map_chunks(run, (x, batch), ctx, chunks, "loss_chunks")).sum(0)
 
