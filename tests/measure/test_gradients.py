@@ -77,3 +77,11 @@ def test_a_reference_that_does_not_fit_shrinks_the_check_and_says_so():
 
 def test_no_fitting_shape_gives_no_number():
     assert "grad_error" not in check_gradients(cell("mlp", batch_size=1), 1000, 1000)
+
+
+def test_a_reversed_language_model_has_the_plain_gradient_in_every_leaf():
+    model = {"name": "r", "base": "byte_lm", "layers": 24, "width": 16, "mlp": 16, "heads": 1}
+    one = cell(model | {"residual": "reversible"}, "reversible", seq_len=8)
+    row = check_gradients(one, PLENTY, PLENTY)
+    assert "status" not in row
+    assert row["grad_error"] < 1e-5 and row["reconstruction_error"] < 1e-6

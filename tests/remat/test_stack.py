@@ -155,3 +155,32 @@ def test_auto_chunks_leave_a_block_without_such_a_part_whole():
 def test_unstacked_parameters_are_refused():
     with pytest.raises(InputError, match="no single depth"):
         apply_stack(branch, [jnp.ones((2, 3)), jnp.ones(3)], jnp.ones(3), "full")
+
+
+def test_a_part_that_is_not_positionwise_is_not_run_in_chunks():
+    block = Positionwise(lambda w, x, *_: w * x.cumsum(1))
+    with pytest.raises(Unsupported, match=r"mlp_chunks: .*cumsum at test_stack"):
+        apply_stack(block, jnp.ones(2), jnp.ones((1, 4, 3)), Plan(mlp_chunks=2))
+
+
+def test_reversing_is_refused_in_16_bits():
+    block = Reversible(*[lambda w, x, *_: w * x] * 2)
+    x = jnp.ones(3, "bfloat16")
+    with pytest.raises(Unsupported, match=r"reversible: .* in 16 bits.*`binomial`"):
+        apply_stack(block, jnp.ones(2, "bfloat16"), (x, x), "reversible")
+
+
+def test_reversing_a_deep_stack_does_not_magnify_rounding():
+    # A small input under a norm, as in a language model, is where a rebuilt one is furthest off.
+    block = Reversible(*[lambda w, x, *_: jnp.tanh(jax.nn.standardize(x) @ w)] * 2)
+    params, x, _ = problem(48)
+    x = tuple(one / 1000 for one in x)
+
+    def gradient(run):
+        return jax.jit(jax.grad(lambda params: sum(map(jnp.sum, run(params)))))(params / 3)
+
+    ours = gradient(lambda params: apply_stack(block, params, x, "reversible"))
+    plain = gradient(
+        lambda params: jax.lax.scan(lambda x, w: (block(w, x, None, None), None), x, params)[0]
+    )
+    assert distance(ours[0], plain[0]) < 1e-4

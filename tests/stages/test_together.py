@@ -75,7 +75,7 @@ def test_a_bug_in_one_policy_fails_the_job_and_keeps_the_others(tmp_path, monkey
 
 @pytest.mark.slow
 def test_a_baseline_that_is_added_later_is_raced_and_nothing_else_runs_again(tmp_path):
-    grid = "models: [{name: m, base: mlp, width: 8, layers: 2}]\nrounds: 1\ndtype: float16\n"
+    grid = "models: [{name: m, base: mlp, width: 8, layers: 2}]\nrounds: 1\ndtype: bfloat16\n"
     (tmp_path / "grid.yaml").write_text(grid + "policies: [full, streamed]")
     rematlab("run", "grid.yaml", "-o", "out", cwd=tmp_path)
     before, first = records(tmp_path / "out"), read_summary(tmp_path / "out")

@@ -244,7 +244,6 @@ def analyse(
     with program.tracing():
         parts = Parts(program)
         warnings = environment_warnings(cell) + target_warnings(as_computed(cell, jaxpr))
-        warnings += program.warnings
         warnings += _unmatched(program, parts) + _keeping_nothing(program, parts)
         residuals = parts.saved(cell.plan)
         row["saved_bytes"] = _on_device(residuals)

@@ -43,7 +43,6 @@ class Program:
         given: That workload, or the cell's own.
         workload: The same as the step runs it.
         conditions: What holds of it on the cell's batches.
-        warnings: About conditions of the plan.
     """
 
     def __init__(
@@ -70,7 +69,6 @@ class Program:
             )
             self.workload, batch = self.step.workload, self.batch_shapes(cell.batch_size)
             self.step.prepare(batch)
-            self.warnings: list[str] = []
             self.conditions, self.traced = self.step.conditions(batch), self.step.trace(batch)
         check_sizes(self.traced)
 

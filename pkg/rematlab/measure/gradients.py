@@ -206,9 +206,9 @@ def reconstruction_error(program: Program) -> float:
         x, shared = workload.embed(params["outer"], batch, ctx)
         side = Side(shared, stack_contexts(workload, ctx)[0])
         store = Gradients(params["stacks"][0], zero_gradient(params["stacks"][0]))
-        y, _ = schedule.forward(store, x, side)
+        y, tape = schedule.forward(store, x, side)
         state = Backward(store, zero_gradient(y), zero_gradient(shared))
-        return schedule.rebuild(state, y, side)[1], x
+        return schedule.rebuild(state, tape, side)[1], x
 
     return relative_error(*ranks.whole(both(program.inputs()[1])))
 

@@ -59,7 +59,7 @@ def point_of(layers: Layers, plan: Plan) -> Point:
         costs = [layers.each(choice)[index] for choice in choices_of(layers.stacks[index], plan)]
         extra_s = sum(cost.seconds for cost in costs) - depth * layers.each(KEEP_ALL)[index].seconds
         if plan.schedule == "reversible":
-            held, seconds = held + one_input, seconds + depth * forward_s
+            held, seconds = held + 2 * one_input, seconds + depth * forward_s
         elif plan.snapshots:
             held += one_input * min(plan.snapshots + 1, depth)
             seconds += (extra_steps(depth, plan.snapshots) + 1) * forward_s

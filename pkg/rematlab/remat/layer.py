@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var, jaxpr_as_fun
 
@@ -161,17 +160,29 @@ class Layer:
 
         return self._sum(run, params, x, shared, ctx, dy)
 
+    def advance(self, params: Tree, x: tuple[Tree, Tree], shared: Tree, ctx: Context) -> Tree:
+        """A reversible block, on streams that are each a `Compensated` sum."""
+        assert isinstance(self.block, Reversible)
+        f, g = Layer(self.block.f), Layer(self.block.g)
+
+        def run(x: Tree, shared: Tree, ctx: Context) -> Tree:
+            x1, x2 = x
+            y1 = x1.plus(f.apply(params, x2.value, shared, ctx))
+            return y1, x2.plus(g.apply(params, y1.value, shared, ctx))
+
+        return self._map(run, x, shared, ctx)
+
     def reverse(self, params: Tree, y: Tree, shared: Tree, ctx: Context, dy: Tree) -> Any:
-        """From a reversible block's output: `d_params, (x, dx, d_shared)`."""
+        """From what `advance` gave: `d_params, (x, dx, d_shared)`."""
         assert isinstance(self.block, Reversible)
         f, g = Layer(self.block.f), Layer(self.block.g)
 
         def run(y: Tree, shared: Tree, ctx: Context, dy: Tree) -> Any:
             (y1, y2), (dy1, dy2) = y, dy
-            g_params, (g_out, g_dx, g_shared) = g.through(params, y1, shared, ctx, dy2)
-            x2, dx1 = jax.tree.map(jnp.subtract, y2, g_out), add(dy1, g_dx)
-            f_params, (f_out, f_dx, f_shared) = f.through(params, x2, shared, ctx, dx1)
-            x1, dx2 = jax.tree.map(jnp.subtract, y1, f_out), add(dy2, f_dx)
+            g_params, (g_out, g_dx, g_shared) = g.through(params, y1.value, shared, ctx, dy2)
+            x2, dx1 = y2.minus(g_out), add(dy1, g_dx)
+            f_params, (f_out, f_dx, f_shared) = f.through(params, x2.value, shared, ctx, dx1)
+            x1, dx2 = y1.minus(f_out), add(dy2, f_dx)
             return add(f_params, g_params), ((x1, x2), (dx1, dx2), add(f_shared, g_shared))
 
         return self._sum(run, params, y, shared, ctx, dy)

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from rematlab.proof.independence import Unproven
+from rematlab.proof.tracing import prove_positionwise
 from rematlab.remat import carry
 from rematlab.remat.binomial import Binomial
-from rematlab.remat.chunks import with_chunks
+from rematlab.remat.chunks import AUTO_CHUNKS, map_positionwise, sequence_length, with_chunks
 from rematlab.remat.layer import Layer
 from rematlab.remat.nested import Nested, compress, in_segments
 from rematlab.remat.policy import checkpointed
@@ -118,6 +120,23 @@ def _run_uniform(stack: Stack, plan: Plan, params: Tree, x: Tree, side: Side) ->
     return lax.scan(lambda x, one: (block(one[1], x, *side.at(one[0])), None), x, inputs)[0]
 
 
+def _proved(chunks: int, part: Block) -> Block:
+    """A Positionwise part, which raises Unsupported when traced if chunks could change it."""
+
+    def run(*inputs: Tree) -> Tree:
+        shapes = jax.eval_shape(lambda: inputs)
+        try:
+            prove_positionwise(part, shapes, sequence_length(shapes[1]), chunks)
+        except Unproven as error:
+            raise Unsupported(
+                "mlp_chunks: needs each Positionwise part to treat every position on its own. That "
+                f"cannot be proved of this block: {error}. Remove it, or change the block"
+            ) from None
+        return part(*inputs)
+
+    return run
+
+
 def apply_stack(
     block: Block | Stack,
     params: Tree,
@@ -163,4 +182,8 @@ def apply_stack(
     x, shared = carry.numbers_as_arrays(carry.packed((x, shared)))
     if not _unrolled(stack, plan):
         x = carry.settled(stack.block, layer_shapes(params), x, shared, ctx)
+    if plan.mlp_chunks != 1:
+        chunks = AUTO_CHUNKS if plan.mlp_chunks == "auto" else plan.mlp_chunks
+        proved = map_positionwise(stack.block, functools.partial(_proved, chunks))
+        jax.eval_shape(proved, layer_shapes(params), x, shared, ctx)
     return carry.unpacked(run_stack(stack, plan, params, x, Side(shared, ctx)))

@@ -44,7 +44,7 @@ class Conditions:
 
     @property
     def rounds_to_16_bits(self) -> bool:
-        """Whether `reversible` would rebuild its inputs only roughly."""
+        """Whether `reversible` may be refused."""
         return bool({"bfloat16", "float16"} & self.dtypes)
 
     def doubt(self, split: Split, parts: int) -> str | None:
@@ -53,12 +53,6 @@ class Conditions:
 
     def check(self, plan: Plan, microbatches: int, mapped_devices: int) -> None:
         """Raises Unsupported if the plan, under `shard_map` on so many devices, may be inexact."""
-        if plan.schedule == "reversible" and self.rounds_to_16_bits:
-            raise Unsupported(
-                "schedule reversible: rebuilds each block's input from its output, which in 16 "
-                "bits gives a wrong gradient. Use the policy `binomial`, whose memory does not "
-                "grow with depth either, or compute in float32"
-            )
         if plan.updates_in_backward and "float16" in self.dtypes:
             raise Unsupported(
                 f"{'streamed' if plan.streamed else 'fused_update'}: updates a layer before it is "

@@ -106,9 +106,11 @@ def cells_for(device: Device) -> dict[str, Cell]:
     cells = {}
     for scenario, policies in SCENARIOS.items():
         model, batch_size, seq_len = _shape(device, scenario)
+        # A fused update is refused in float16, and the host's cells are there to compare two.
+        dtype = "float32" if (scenario, device.dtype) == ("host", "float16") else device.dtype
         for policy in policies:
-            cell = cell_of(
-                model, policy, batch_size=batch_size, seq_len=seq_len, dtype=device.dtype
-            )
+            cell = cell_of(model, policy, batch_size=batch_size, seq_len=seq_len, dtype=dtype)
+            if dtype == "float16":
+                cell = cell.replace(plan=cell.plan.replace(fused_update=False))
             cells[f"{scenario}/{cell.plan.name}"] = cell
     return {name: cells[name] for name in ON_CPU} if device.is_cpu else cells

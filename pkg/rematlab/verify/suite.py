@@ -6,7 +6,7 @@ from rematlab.verify.items import DEVICE, RATES, Item
 from rematlab.verify.sizes import Device, cells_for
 
 # It rises when an item or a cell changes, after which rows no longer compare with earlier ones.
-SUITE_VERSION = 1
+SUITE_VERSION = 2
 DEFAULT_LIMIT_S = 460
 # The part of an item's name before any slash. The device and its rates are always measured.
 TOPICS = (

@@ -93,7 +93,7 @@ def estimated_row(cell: Cell) -> Row:
     computed = as_computed(cell, program.traced.jaxpr.jaxpr)
     row, warnings = environment_row(cell), target_warnings(computed)
     if isinstance(program, Program):
-        row, warnings = row | state_row(program), warnings + program.warnings
+        row |= state_row(program)
     else:
         warnings += StepReading(program.traced).donation_warnings()
     try:

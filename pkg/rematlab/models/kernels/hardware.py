@@ -36,7 +36,7 @@ def hardware_of(device: jax.Device) -> Hardware:
 
 
 def traced_hardware() -> Hardware:
-    """The target of `tracing_for`, or else JAX's default device, which a trial sets to the CPU."""
+    """The target of `tracing_for`, or else JAX's default device."""
     if chip := absent_chip():
         capability = chip.design.capability if isinstance(chip.design, Gpu) else (0, 0)
         return Hardware(chip.platform, chip.kind, capability, is_absent=True)

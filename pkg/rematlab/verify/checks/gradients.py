@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from rematlab.analysis.compiler import compile_traced
-from rematlab.measure.gradients import TOLERANCE, check_gradients
+from rematlab.measure.gradients import TOLERANCE, check_gradients, fault_in
 from rematlab.measure.own_model import STEPS, OwnModelCheck
 from rematlab.models.build import workload_of
 from rematlab.verify.checks.caching import share_compiled
@@ -27,7 +27,8 @@ def against_grad(workspace: Workspace, policy: str) -> Record:
         f"over {STEPS} steps, off jax.grad by {errors.gradient:.1e} and off Optax by "
         f"{errors.update or 0:.1e}; {tolerance:g} is allowed"
     )
-    return judged(error <= tolerance, detail, error=error, tolerance=tolerance)
+    fault = fault_in(errors, check.by_leaf, "float32")
+    return judged(not fault, fault or detail, error=error, tolerance=tolerance)
 
 
 def against_stock_layers(workspace: Workspace) -> Record:
