@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
+from flax import linen, nnx, struct
 
 import rematlab
 from tests.cut.test_checkpoint import arguments, chain
@@ -14,7 +14,6 @@ from tests.differential.judge import assert_same_leaves
 from tests.helpers import peak_of
 
 W, X = 0.5 * jnp.eye(4), jnp.ones((2, 4))
-NOTED = {}
 
 
 def value(w):
@@ -29,6 +28,10 @@ class Output:
 @dataclasses.dataclass(slots=True)
 class Slotted:
     loss: object
+
+
+class Unlisted(struct.PyTreeNode):
+    loss: object = struct.field(pytree_node=False)
 
 
 def in_a_dataclass(wrap, w):
@@ -47,15 +50,26 @@ def in_an_attribute(wrap, w):
     return holder.loss[0]
 
 
-def in_a_closure(wrap, w):
-    found = []
-    wrap(lambda w: found.append(value(w)))(w)
-    return found[0]
+def in_a_returned_argument(wrap, w):
+    metrics = {}
+    returned = wrap(lambda w, out: out.update(loss=value(w)) or out)(w, metrics)
+    returned["loss"] += (w**2).sum()
+    return metrics["loss"]
 
 
-def in_a_global(wrap, w):
-    wrap(lambda w: NOTED.update(loss=value(w)))(w)
-    return NOTED.pop("loss")
+def in_a_static_field(wrap, w):
+    return wrap(lambda w: Unlisted(value(w)))(w).loss
+
+
+def in_a_partial(wrap, w):
+    return wrap(lambda w: jax.tree_util.Partial(jnp.add, value(w)))(w)(1)
+
+
+def in_a_returned_nnx_argument(wrap, w):
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    loss, layer = wrap(lambda model, w: (value(model(w)), model.layers[0]))(model, w)
+    assert layer is model.layers[0]
+    return loss
 
 
 def beside_an_nnx_object(wrap, w):
@@ -66,8 +80,8 @@ def beside_an_nnx_object(wrap, w):
 
 @pytest.mark.parametrize(
     "loss",
-    [in_a_dataclass, in_a_dict_argument, in_an_attribute, in_a_closure, in_a_global,
-     beside_an_nnx_object],
+    [in_a_dataclass, in_a_dict_argument, in_an_attribute, in_a_returned_argument,
+     in_a_static_field, in_a_partial, in_a_returned_nnx_argument, beside_an_nnx_object],
 )  # fmt: skip
 def test_an_array_that_leaves_in_a_python_object_keeps_its_gradient(loss):
     ours, plain = (
@@ -78,10 +92,36 @@ def test_an_array_that_leaves_in_a_python_object_keeps_its_gradient(loss):
     assert_same_leaves(ours, plain)
 
 
-@pytest.mark.parametrize("hide", [Slotted, lambda x: lambda: x, lambda x: functools.partial(jnp.add, x)])
-def test_a_result_that_hides_an_array_is_refused(hide):
-    with pytest.raises(rematlab.Unsupported, match="hides an array"):
-        rematlab.checkpoint(lambda w: hide(value(w)))(W)
+def in_a_closed_over_list(w):
+    found = []
+    rematlab.checkpoint(lambda w: found.append(value(w)))(w)
+    return found[0]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        in_a_closed_over_list,
+        lambda w: rematlab.checkpoint(lambda w: Slotted(value(w)))(w).loss,
+        lambda w: rematlab.checkpoint(lambda w: (lambda x: lambda: x)(value(w)))(w)(),
+    ],
+)
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacrev])
+def test_an_array_that_leaks_in_another_way_is_refused_and_gives_no_zeros(loss, differentiate):
+    with pytest.raises(rematlab.Unsupported, match="an array leaks"):
+        jax.jit(differentiate(loss))(W)
+
+
+def test_a_leak_that_nothing_reads_does_no_harm():
+    noted = []
+
+    def loss(w):
+        noted.append(y := X @ w)
+        ones = jax.custom_vjp(lambda h: h)
+        ones.defvjp(lambda h: (h, None), lambda _, g: (jnp.ones(y.shape, y.dtype),))
+        return jnp.tanh(ones(y) @ w).sum()
+
+    assert_same_leaves(jax.jit(jax.grad(rematlab.checkpoint(loss)))(W), jax.grad(loss)(W))
 
 
 def test_a_change_to_a_dict_around_an_nnx_object_is_refused():
@@ -112,12 +152,19 @@ class Scale:
 
 
 @pytest.mark.parametrize(
-    "changeable", [Scale(), Scale().__call__, functools.partial(Scale.__call__, Scale())]
+    "changeable",
+    [
+        Scale(),
+        Scale().__call__,
+        functools.partial(Scale.__call__, Scale()),
+        functools.update_wrapper(Scale(), value),
+        Output(Scale()),
+    ],
 )
 def test_a_callable_that_could_change_unseen_is_refused_as_jax_refuses_it(changeable):
     for jit in (jax.jit, rematlab.jit):
         with pytest.raises(TypeError):
-            jit(lambda f, x: f(x))(changeable, X)
+            jit(lambda f, x: x)(changeable, X)
 
 
 def test_a_function_or_a_value_is_static_and_a_changed_value_is_traced_anew():
@@ -130,6 +177,24 @@ def test_a_function_or_a_value_is_static_and_a_changed_value_is_traced_anew():
     settings.factor = 3
     assert step(jax.nn.relu, settings, 1.0) == 3
     assert step(functools.partial(jnp.multiply, 2), settings, 1.0) == 6
+
+
+def test_a_method_is_static_and_follows_its_object():
+    @dataclasses.dataclass
+    class Factors:
+        each: list
+
+        def apply(self, x, *, more):
+            return x * self.each[0] * more[0]
+
+    step, factors = rematlab.jit(lambda f, *args: f(*args)), Factors([2])
+    method = functools.partial(factors.apply, more=[jnp.float32(5)])
+    assert step(method, 1.0) == 10
+    factors.each[0] = 3
+    assert step(method, 1.0) == 15
+    model = linen.Sequential([linen.Dense(2), jnp.tanh])
+    params = model.init(jax.random.key(0), X)
+    assert_same_leaves(step(model.apply, params, X), model.apply(params, X))
 
 
 def test_a_step_that_returns_its_arrays_in_a_plain_object_is_refused_as_jax_refuses_it():

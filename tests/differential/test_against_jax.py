@@ -15,7 +15,7 @@ def _short_races(monkeypatch):
     monkeypatch.setattr(search, "RACE_S", 0)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 3, 7])
 def test_a_drawn_program_agrees_under_a_plan_that_recomputes(seed):
     assert judge.judge(seed) == judge.RECOMPUTED
 

@@ -170,7 +170,7 @@ def test_a_jitted_function_is_traced_anew_for_another_target():
     assert counts == [0, 3, 0]
 
 
-def test_a_trial_on_the_cpu_of_a_tpu_host_runs_no_tpu_kernel(monkeypatch):
+def test_a_step_on_the_cpu_of_a_tpu_host_runs_no_tpu_kernel(monkeypatch):
     cpu = jax.devices()[0]
     tpu = type("Tpu", (), {"platform": "tpu", "device_kind": "TPU v4"})
     monkeypatch.setattr(hardware.jax, "devices", lambda _=None: [tpu])

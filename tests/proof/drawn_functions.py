@@ -78,6 +78,8 @@ def flattened(x):
 
 # Each of these treats every position of every example alone.
 APART = {
+    "tiled": lambda x: x + jnp.tile(MATRICES[0][:1, None], (*x.shape[:2], 1)),
+    "a feature overwritten": lambda x: jax.lax.dynamic_update_slice(x, x[..., 1:2], (0, 0, 0)),
     "softmax": jax.nn.softmax,
     "relu": lambda x: jax.nn.relu(x @ MATRICES[0]) + jax.nn.softplus(x),
     "by label": by_label,
@@ -114,6 +116,10 @@ APART = {
 }
 # Each of these mixes examples, positions or both.
 MIXING = {
+    "tiled in pairs": lambda x: x + jnp.tile(MATRICES[0][:2, None], (len(x) // 2, 1, 1)),
+    "the first overwritten": lambda x: jax.lax.dynamic_update_slice(
+        x, jnp.zeros((1, 1, WIDTH)), (0, 0, 0)
+    ),
     "mean of examples": lambda x: x - x.mean(0),
     "mean of positions": lambda x: x - x.mean(1, keepdims=True),
     "label of the last": lambda x: by_label(x, lambda n: jnp.arange(n)[::-1]),

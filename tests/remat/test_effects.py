@@ -32,6 +32,14 @@ def under_its_own_checkpoint(weights, x):
     return unrolled(weights, x, jax.checkpoint(block))
 
 
+def in_a_while_loop(weights, x):
+    def looping(w, x):
+        steps = lax.while_loop(lambda n: n < 2, lambda n: jax.debug.print("{}", n) or n + 1, 0)
+        return jnp.sin(jnp.tanh(x @ w)) / steps
+
+    return unrolled(weights, x, looping)
+
+
 @pytest.fixture
 def printed(capsys):
     def lines(loss):
@@ -43,7 +51,7 @@ def printed(capsys):
 
 
 @pytest.mark.parametrize("plan", ["full", "sqrt"])
-@pytest.mark.parametrize("loss", [unrolled, scanned, under_its_own_checkpoint])
+@pytest.mark.parametrize("loss", [unrolled, scanned, under_its_own_checkpoint, in_a_while_loop])
 def test_a_function_prints_what_it_prints_without_a_plan(printed, loss, plan):
     expected = printed(loss)
     assert len(expected) >= 5 and printed(rematlab.checkpoint(loss, plan)) == expected
@@ -72,5 +80,5 @@ def test_the_search_takes_no_plan_that_repeats_a_rules_print(capsys):
         return unrolled(weights, x, lambda w, x: jnp.sin(told(jnp.tanh(x @ w))))
 
     budget = peak_of(jax.jit(jax.grad(loss)).lower(WEIGHTS, X).compile()) // 2
-    with pytest.raises(rematlab.NothingFits, match="forward rule of a custom derivative"):
+    with pytest.raises(rematlab.NothingFits, match="in a custom derivative"):
         rematlab.jit(jax.grad(rematlab.checkpoint(loss)), budget=budget)(WEIGHTS, X)

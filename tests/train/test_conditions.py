@@ -269,6 +269,31 @@ def test_a_derivative_that_clips_a_weights_gradient_is_not_split():
     assert conditions.doubt(Split.EXAMPLES, 2) is None
 
 
+@pytest.mark.parametrize(
+    ("head", "plan"),
+    [
+        (lambda outer, x, *_: (jnp.mean(x**2), 1), Plan(microbatches=2)),
+        (lambda outer, x, *_: (jnp.sum(x**2), jnp.sum(x > 0)), Plan()),
+    ],
+    ids=["a mean in microbatches", "a weight from the activations"],
+)
+def test_a_derivative_that_clips_sees_the_gradient_of_the_mean_loss(head, plan):
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, dy: (dy.clip(-0.02, 0.02),))
+    step, batch = step_of(workload(clip, head), plan), sample_batch(jax.random.key(0), 8)
+    state = step.init()
+    before = np.array(state.params["stacks"][0])
+
+    def mean_loss(weights):
+        x = batch["x"]
+        for w in weights:
+            x = x + clip(x @ w)
+        return jnp.divide(*head(None, x))
+
+    moved = before - step(state, batch)[0].params["stacks"][0]
+    assert distance(moved, 0.1 * jax.grad(mean_loss)(before)) < 1e-4
+
+
 def test_a_derivative_in_the_head_is_followed_too():
     model = workload(head=lambda outer, x, *rest: summed(outer, clipped_by_norm(x), *rest))
     conditions = step_of(model).conditions(BATCH)

@@ -15,17 +15,12 @@ from rematlab.analysis.program import check_sizes
 from rematlab.jaxprs import equations
 from rematlab.remat.cut.checkpoint import Choosing, Watch, choosing
 from rematlab.remat.cut.graph import Graph
+from rematlab.remat.cut.held import LEAKED
 from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
 from rematlab.workload import Tree
-
-_LEAKED = (
-    "rematlab.checkpoint cannot recompute a function from which an array leaks, as through a "
-    "custom derivative that closes over it, or into an object that the function closes over. Pass "
-    "the array as an argument, or return it"
-)
 
 
 class Placement(NamedTuple):
@@ -143,12 +138,9 @@ class UserStep:
         except jax.errors.UnexpectedTracerError as error:
             if not choice.graphs:
                 raise
-            raise Unsupported(_LEAKED) from error
+            raise Unsupported(LEAKED) from error
         # NNX wraps JAX's own.
         traced = getattr(traced, "traced", traced)
-        # JAX takes a leaked array for one more argument, and would fail only at the call.
-        if choice.graphs and any(isinstance(x, jax.core.Tracer) for x in traced._consts):
-            raise Unsupported(_LEAKED)
         check_sizes(traced)
         placement = _placement((args, kwargs, self.jittable.options), traced)
         if self.target and "cpu" in placement.platforms:

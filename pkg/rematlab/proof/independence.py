@@ -33,7 +33,7 @@ from rematlab.proof.facts import Fact, Mixes, Pointer, Sorted, common_order, eit
 from rematlab.proof.rules import Axis, Operation, divided, results_of
 
 # The parameters that only repeat the shape of the result.
-_SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes", "length")
+_SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes", "length", "reps")
 _INSIDE_JAX = "a line of JAX"
 RANDOM_REMEDY = "would draw other random numbers; `rematlab.dropout` draws the same ones"
 

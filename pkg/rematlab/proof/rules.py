@@ -217,6 +217,20 @@ def _concatenate(op: Operation) -> list[Fact]:
     return [Fact(order=fact.order, pointer=fact.pointer._replace(column=column))]
 
 
+def _update_slice(op: Operation) -> list[Fact]:
+    """An update that lacks the axis would be written into every part."""
+    require(op.axes[0] == op.axes[1])
+    return _row_by_row(op)
+
+
+def _tile(op: Operation) -> list[Fact]:
+    """Tiling a single row is broadcasting it."""
+    if op.axes[0] or not op.out_axis:
+        return _row_by_row(op)
+    require(op.shape(0)[op.out_axis.place] == 1)
+    return _rearranged(op)
+
+
 def _choice(op: Operation) -> list[Fact]:
     """`top_k` and `argmax`, whose last result may choose experts."""
     *values, indices = _row_by_row(op)
@@ -335,6 +349,8 @@ _RULES: dict[str, Callable[[Operation], list[Fact]]] = {
     "iota": _iota,
     "add": _add,
     "concatenate": _concatenate,
+    "dynamic_update_slice": _update_slice,
+    "tile": _tile,
     "sort": _sort,
     "gather": _gather,
     "ragged_dot_general": _ragged_dot,

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from rematlab.axes import parts_of
-from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.remat.trees import floats, sum_dtype, with_floats
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Block, Chain, Context, Positionwise, Reversible, Tree
@@ -114,7 +113,7 @@ def with_chunks(block: Block, chunks: int | str, *, recompute: bool = True) -> B
 
     def wrap(part: Block) -> Block:
         # Without a checkpoint of its own, every chunk's insides would be held at once.
-        inner = checkpoint_printing_once(part) if recompute else part
+        inner = jax.checkpoint(part) if recompute else part
 
         def chunked(params: Tree, x: Tree, shared: Tree, ctx: Context) -> Tree:
             length = sequence_length(x)

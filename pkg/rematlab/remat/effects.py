@@ -11,6 +11,10 @@ from rematlab.remat.rewrite import edited, evaluated, is_edited_inside
 from rematlab.workload import Tree
 
 _PRINTS = ("debug_callback", "debug_print")
+PRINTS_AGAIN = (
+    "a print or callback in a custom derivative, a while_loop or your own jax.checkpoint would run "
+    "again if its code were recomputed. Remove it, or move it out"
+)
 
 
 def print_count(jaxpr: Jaxpr) -> int:
@@ -27,11 +31,12 @@ def _print_count(equation: JaxprEqn) -> int:
 def has_print_out_of_reach(equation: JaxprEqn) -> bool:
     """Whether it holds a print that `checkpoint_printing_once` would get wrong.
 
-    That is one in a custom derivative, or in the user's own `jax.checkpoint`, which repeats it.
+    That is one in a custom derivative, in a `while_loop`, or in the user's own `jax.checkpoint`.
     """
     if not equation.effects:
         return False
-    if not is_edited_inside(equation) or "prevent_cse" in equation.params:
+    is_repeated_whole = equation.primitive.name == "while" or "prevent_cse" in equation.params
+    if is_repeated_whole or not is_edited_inside(equation):
         return _print_count(equation) > 0
     inner = (one for body in bodies(equation) for one in body.jaxpr.eqns)
     return any(map(has_print_out_of_reach, inner))

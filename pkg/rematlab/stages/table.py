@@ -89,7 +89,7 @@ COMPILE = Stage(
             f"spec/{name}.py"
             for name in ("cell", "chips", "layout", "model", "parts", "plan", "target", "tuning")
         ),
-        *(f"{package}/**/*.py" for package in ("analysis", "models", "remat", "train")),
+        *(f"{package}/**/*.py" for package in ("analysis", "models", "proof", "remat", "train")),
     ),
 )
 CHECK = Stage(
@@ -97,7 +97,10 @@ CHECK = Stage(
     record="check{code}.parquet",
     waits_for=("plan", "compile"),
     sources=(
-        *(f"measure/{name}.py" for name in ("gradients", "own_model", "own_step", "memory")),
+        *(
+            f"measure/{name}.py"
+            for name in ("gradients", "leaves", "own_model", "own_step", "memory")
+        ),
         "stages/work/check.py",
     ),
     per_scenario=True,

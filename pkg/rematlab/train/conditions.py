@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from rematlab.jaxprs import dtypes_in
+from rematlab.jaxprs import dtypes_in, equations, without_dead_code
 from rematlab.remat.chunks import AUTO_CHUNKS
 from rematlab.remat.trees import floats
 from rematlab.spec.errors import Unsupported
@@ -24,11 +24,13 @@ class Conditions:
 
     Attributes:
         dtypes: The names of those that it computes in.
+        has_custom_vjp: Whether a user's model has a backward rule of its own.
     """
 
     def __init__(self, workload: Workload, looped: Workload, params: Tree, batch: Tree) -> None:
         self._splits = None if workload.checks.built_in else Splits(looped, params, batch)
         self.dtypes = {str(leaf.dtype) for leaf in jax.tree.leaves(floats(params))}
+        self.has_custom_vjp = False
         if workload.checks.built_in and workload.matrix_dtype:
             self.dtypes.add(str(jnp.dtype(workload.matrix_dtype)))
             return
@@ -38,7 +40,10 @@ class Conditions:
             x = outline(looped, params, batch, ctx, lambda block, *inputs: block(*inputs))
             return looped.head(params["outer"], x, batch, ctx)
 
-        self.dtypes |= dtypes_in(jax.make_jaxpr(forward)(params, batch).jaxpr)
+        closed = jax.make_jaxpr(forward)(params, batch)
+        self.dtypes |= dtypes_in(closed.jaxpr)
+        names = (one.primitive.name for one in equations(without_dead_code(closed).jaxpr))
+        self.has_custom_vjp = not workload.checks.built_in and "custom_vjp_call" in names
         if original := original_of(workload):
             original.examine(batch)
 

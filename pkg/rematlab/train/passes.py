@@ -18,8 +18,8 @@ from jax.typing import ArrayLike
 
 from rematlab.jaxprs import needed_inputs, pruned
 from rematlab.remat.chunks import map_chunks, read_by_every_chunk
-from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.remat.layer import Layer
+from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.schedule import Backward, Side
 from rematlab.remat.stack import make_schedule, run_stack
 from rematlab.remat.store import Store
@@ -53,7 +53,7 @@ def head_block(workload: Workload, chunks: int) -> Block:
         weights = read_by_every_chunk(outer)
 
         def run(chunk: Any, ctx: Context) -> jax.Array:
-            return checkpoint_printing_once(head)(weights(), *chunk, ctx)
+            return jax.checkpoint(head)(weights(), *chunk, ctx)
 
         return jnp.concatenate(map_chunks(run, (x, batch), ctx, chunks, "loss_chunks")).sum(0)
 
@@ -124,13 +124,30 @@ def loss_and_weight(
     workload: Workload, plan: Plan, params: Tree, batch: Tree, ctx: Context
 ) -> jax.Array:
     """The forward pass, for JAX to differentiate."""
+    return _forward(workload, plan, params, batch, ctx, head_block(workload, plan.loss_chunks))
+
+
+def _forward(
+    workload: Workload, plan: Plan, params: Tree, batch: Tree, ctx: Context, head: Block
+) -> Tree:
     outer, contexts = params["outer"], stack_contexts(workload, ctx)
     x, shared = workload.embed(outer, batch, ctx)
     for stack, stacked, first in zip(workload.stacks, params["stacks"], contexts, strict=False):
         if stack.enter:
             x, shared = stack.enter(outer, (x, shared), batch, first)
         x = run_stack(stack, plan, stacked, x, Side(shared, first))
-    return head_block(workload, plan.loss_chunks)(outer, x, batch, contexts[-1])
+    return head(outer, x, batch, contexts[-1])
+
+
+def true_weight(
+    workload: Workload, plan: Plan, params: Tree, batch: Tree, ctx: Context
+) -> jax.Array:
+    """The head's weight, from as much of a forward pass as it needs, which is usually none."""
+    plain = Plan(save=KEEP_ALL.save, unroll=plan.unroll)
+    closed = jax.make_jaxpr(
+        lambda: _forward(workload, plain, params, batch, ctx, workload.head)[1]
+    )()
+    return jnp.asarray(jaxpr_as_fun(pruned(closed, [], closed.jaxpr.outvars))()[0], jnp.float32)
 
 
 def backpropagate(

@@ -258,6 +258,7 @@ class Step:
             self._shards,
             self._uses_adasum,
             scales_loss="float16" in self.conditions(batch).dtypes,
+            has_custom_vjp=self.conditions(batch).has_custom_vjp,
         )
         inputs = state, batch, jnp.arange(size, dtype=jnp.int32)
         if axis:

@@ -26,6 +26,7 @@ from rematlab.train.passes import (
     first_context,
     in_microbatches,
     loss_and_weight,
+    true_weight,
 )
 from rematlab.train.state import TrainState
 from rematlab.workload import Context, Tree, Workload
@@ -56,6 +57,7 @@ class Update:
         shards: Under FSDP, how `outer` and each stack are stored.
         uses_adasum: Whether the devices' gradients are combined by Adasum.
         scales_loss: Whether the model computes in float16. A step that overflows is then left out.
+        has_custom_vjp: Whether the model has a derivative that may not be linear, as clipping is.
     """
 
     workload: Workload
@@ -66,10 +68,11 @@ class Update:
     shards: Sequence[Shards]
     uses_adasum: bool
     scales_loss: bool
+    has_custom_vjp: bool
 
     def __call__(self, state: TrainState, batch: Tree, examples: jax.Array) -> Any:
         inputs = batch, first_context(state.step, state.seed, examples)
-        weight = expected_weight(self.workload, state.params, *inputs)
+        weight = self._weight(state.params, inputs)
         weight, tokens = self._sum(jnp.stack([weight, token_count(batch)]))
         seed = _inverse(weight)
         if self.scales_loss:
@@ -85,6 +88,13 @@ class Update:
             state = state.replace(loss_scale=state.loss_scale and scale.after(overflowed))
             metrics |= {"loss_scale": scale.factor, "overflowed": overflowed}
         return state, metrics
+
+    def _weight(self, params: Tree, inputs: tuple[Tree, Context]) -> jax.Array:
+        """What the backward pass starts from. JAX's own derivatives are linear, so any would do."""
+        if not self.has_custom_vjp:
+            return expected_weight(self.workload, params, *inputs)
+        weight = functools.partial(true_weight, self.workload, self.plan, params)
+        return lax.map(lambda one: weight(*one), in_microbatches(inputs, self.microbatches)).sum()
 
     def _after_backward(self, state: TrainState, batch: Tree, ctx: Context, seed: jax.Array) -> Any:
         gradient = self._accumulated if self.microbatches > 1 else self._plain

@@ -28,7 +28,7 @@ from rematlab.planner.search import Proposal, Say, Search, Trial
 from rematlab.planner.solver import Point
 from rematlab.planner.space import Family
 from rematlab.planner.timing import RACE_S, own_work, typical_seconds
-from rematlab.remat.effects import print_count
+from rematlab.remat.effects import PRINTS_AGAIN, print_count
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.spec.errors import InputError, NothingFits, Unsupported
 from rematlab.spec.plan import AUTO, Plan
@@ -101,10 +101,7 @@ class StepSearch(Search[Attempt]):
                 attempt = self.step.under(plan)
             counts = {print_count(one.traced.jaxpr.jaxpr) for one in (attempt, self.plain)}
             if len(counts) > 1:
-                raise Unsupported(
-                    "recomputing would repeat a print or callback in the forward rule of a custom "
-                    "derivative. Move it out of that rule"
-                )
+                raise Unsupported(PRINTS_AGAIN)
             self._attempts[plan] = attempt
         return self._attempts[plan]
 
@@ -225,7 +222,12 @@ class StepSearch(Search[Attempt]):
         # No plan takes anything off the host.
         can_help = self.plain.has_checkpoint and self.trials[0].fits_host
         if can_help and self.trials[0] not in self.fitting(budget_bytes):
-            self._cut()
+            try:
+                self._cut()
+            except Unsupported:
+                if squeezed := self.finalists(budget_bytes):
+                    return squeezed
+                raise
             super().run(budget_bytes)
             tried = [one.plan for one in (*self.trials, *(one for one, _ in self.refused))]
             for plan in (Plan.named(name).replace(name=AUTO.name) for name in LAST_RESORTS):
@@ -270,4 +272,7 @@ class StepSearch(Search[Attempt]):
 
     def nothing_fits(self, budget_bytes: int) -> NothingFits:
         plain_bytes = self.trials[0].compiled.peak_bytes
-        return nothing_fits(self.least, budget_bytes, plain_bytes, self.narrowed_by())
+        narrowed_by = self.narrowed_by()
+        if self._model and any(graph.printing for graph in self.step.graphs):
+            narrowed_by += f". A part was kept whole, since {PRINTS_AGAIN}"
+        return nothing_fits(self.least, budget_bytes, plain_bytes, narrowed_by)

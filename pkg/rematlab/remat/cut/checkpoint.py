@@ -15,7 +15,7 @@ from jax.extend.core import Var
 
 from rematlab.remat.cut.evaluate import evaluate
 from rematlab.remat.cut.graph import Graph, is_float
-from rematlab.remat.cut.held import HeldArrays, closed_over_containers
+from rematlab.remat.cut.held import HeldArrays
 from rematlab.remat.cut.loan import Loan, loan_of
 from rematlab.remat.cut.ordering import in_order
 from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
@@ -90,15 +90,13 @@ def _noting_gradients(graph: Graph, inputs: Sequence[jax.Array]) -> list[jax.Arr
 def _call(function: Callable[..., Tree], loan: Loan, choice: Choosing) -> Tree:
     """Trace with the arguments closed over, so that Python's own values stay what they are."""
     assert choice.plan
-    outputs: list[Tree] = []
+    found: list[HeldArrays] = []
 
     def arrays() -> list[jax.Array]:
         args, kwargs = loan.copies()
-        leaves, structure = jax.tree.flatten((function(*args, **kwargs), loan.changes()))
-        others = [None if isinstance(x, jax.Array) else x for x in leaves]
-        held = HeldArrays([*others, *args, *kwargs.values(), *closed_over_containers(function)])
-        outputs[:] = structure, others, held
-        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)] + held.arrays
+        results = function(*args, **kwargs), loan.changes()
+        found.append(HeldArrays(results, (args, kwargs), loan.originals))
+        return found[0].arrays
 
     with choosing(_INSIDE):
         graph = Graph(jax.make_jaxpr(arrays)())
@@ -106,15 +104,12 @@ def _call(function: Callable[..., Tree], loan: Loan, choice: Choosing) -> Tree:
     choice.graphs.append(graph)
     run = functools.partial(evaluate, graph, choice.plan)
     if choice.is_survey:
-        results = iter(run(_noting_gradients(graph, inputs)))
+        outputs: Sequence[jax.Array] = run(_noting_gradients(graph, inputs))
     else:
-        results = iter(in_order(run, graph.jaxpr, inputs))
-    structure, others, held = outputs
-    result, changes = structure.unflatten([next(results) if x is None else x for x in others])
-    held.replace(results)
-    for other in others:
-        held.refuse_remaining(other)
+        outputs = in_order(run, graph.jaxpr, inputs)
+    result, changes = found[0].restored(outputs)
     loan.settle(changes)
+    found[0].expire_others()
     return result
 
 

@@ -68,6 +68,8 @@ class Graph:
         is_per_device: Whether it is inside a `shard_map`, where shapes are those of one device.
         differentiated: The inputs that get a gradient. At first, all floating ones.
         operations: The indices of the equations on arrays, by which a stored plan counts.
+        scans: The indices of the scans that may be run step by step.
+        printing: The indices of the equations that are fixed because they would print again.
         starts: The index of each piece's first equation, and then the number of equations.
         loops: The pieces that are one scan. Alone in a segment, its steps are taken as layers.
         nested: The pieces that are one `shard_map` or sharded `jit`, with the graph of its body.
@@ -91,14 +93,13 @@ class Graph:
             if name in ("shard_map", "jit")
         }
         self._stateful = {*self._bodies, *(i for i, one in enumerate(own) if _has_state(one))}
-        self._fixed = self._stateful | {
-            index for index, one in enumerate(own) if has_print_out_of_reach(one)
-        }
-        scans = (i for i, name in names.items() if name == "scan" and own[i].params["length"])
-        self.scans = set(scans) - self._fixed
+        self.printing = {index for index, one in enumerate(own) if has_print_out_of_reach(one)}
+        self._fixed = self._stateful | self.printing
+        scans = {i for i, name in names.items() if name == "scan" and own[i].params["length"]}
+        self.scans = scans - self._fixed
         sizes = list(map(_made_bytes, own))
         least, alike = LOOP_SHARE * sum(sizes), Counter(sizes[index] for index in self.scans)
-        self._large = {index for index in self.scans if sizes[index] >= least}
+        self._large = {index for index in scans - self._stateful if sizes[index] >= least}
         loops = {index for index in self.scans if sizes[index] * alike[sizes[index]] >= least}
         self._cut(self._starts(self._fixed | loops), loops)
 

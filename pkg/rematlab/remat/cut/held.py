@@ -1,13 +1,15 @@
-"""Finds the traced arrays that a function left in Python objects, and puts others in their place.
+"""Carries out of a trace the arrays that a function left in Python objects.
 
-JAX carries arrays out of a trace only as leaves of a pytree. A loss may also return a plain
+JAX itself carries only the leaves of a result, into new containers. A loss may also return a plain
 dataclass, or add a metric to a dict that it was given.
 """
 
+import functools
 import gc
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -17,79 +19,106 @@ from rematlab.remat.cut.objects import is_nnx
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Tree
 
-_NOT_ENTERED = (type, types.ModuleType, str, bytes, int, float, jax.Array, np.ndarray)
+LEAKED = (
+    "rematlab.checkpoint cannot recompute a function from which an array leaks, as into a custom "
+    "derivative that closes over it, or into an object that is not among the function's arguments. "
+    "Pass the array as an argument, or return it"
+)
+_NOT_ENTERED = (type, types.ModuleType, jax.Array, np.ndarray)
+Container = dict[Any, Any] | list[Any]
 
 
-def _leaves(value: object) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
+def _flatten(value: object) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
     """Flatten only what cannot be changed in place, such as a tuple."""
-    return jax.tree.flatten(value, lambda x: isinstance(x, dict | list) or hasattr(x, "__dict__"))
+
+    def is_changeable(x: object) -> bool:
+        return isinstance(x, dict | list) or (hasattr(x, "__dict__") and not isinstance(x, tuple))
+
+    return jax.tree.flatten(value, is_changeable)
 
 
-def _containers(roots: Sequence[object]) -> Iterator[dict[Any, Any] | list[Any]]:
-    """Each dict, list and object's dict of attributes that the roots lead to, once."""
-    waiting, seen = list(roots), set()
+def _places(root: Container) -> Iterator[tuple[Container, object, list[Any]]]:
+    """Each dict, list or dict of attributes under the root, with a key and the leaves there."""
+    waiting, seen = [root], {id(root)}
     while waiting:
-        for node in _leaves(waiting.pop())[0]:
-            if id(node) in seen or isinstance(node, _NOT_ENTERED) or is_nnx(node):
-                continue
-            seen.add(id(node))
-            container = node if isinstance(node, dict | list) else getattr(node, "__dict__", {})
-            yield container
-            waiting += container.values() if isinstance(container, dict) else container
+        container = waiting.pop()
+        for key, value in (
+            container.items() if isinstance(container, dict) else enumerate(container)
+        ):
+            leaves = _flatten(value)[0]
+            yield container, key, leaves
+            for leaf in leaves:
+                if id(leaf) not in seen and not (isinstance(leaf, _NOT_ENTERED) or is_nnx(leaf)):
+                    seen.add(id(leaf))
+                    both = leaf, getattr(leaf, "__dict__", None)
+                    waiting += [one for one in both if isinstance(one, dict | list)]
 
 
-def closed_over_containers(function: Callable[..., Tree]) -> list[object]:
-    """The dicts and lists that a plain function names, beside its arguments."""
-    if not isinstance(function, types.FunctionType):
-        return []
-    named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    named += gc.get_referents(*function.__closure__ or ())
-    return [one for one in named if isinstance(one, dict | list)]
+@functools.cache
+def _expired(tracer_type: type) -> type:
+    """A tracer's class, in which it still tells its shape and dtype, and refuses any use."""
+
+    def refuse(_: object) -> NoReturn:
+        raise Unsupported(LEAKED)
+
+    def of_aval(name: str) -> property:
+        return property(lambda self: getattr(tracer_type.aval.__get__(self), name))  # type: ignore[attr-defined]
+
+    members = {name: of_aval(name) for name in ("shape", "dtype", "ndim", "size")}
+    others = {"__slots__": (), "aval": property(refuse), "__repr__": object.__repr__}
+    return type("LeakedArray", (tracer_type,), members | others)
 
 
 class HeldArrays:
-    """The current trace's arrays in the containers that some roots lead to.
+    """The current trace's arrays in a function's result and arguments.
+
+    Args:
+        results: What the function gave. `restored` returns it.
+        originals: By `id`, what to put in the place of the copies that the function was lent.
 
     Attributes:
-        arrays: For the trace to return. `replace` takes what comes of them.
+        arrays: For the trace to return.
     """
 
-    def __init__(self, roots: Sequence[object]) -> None:
+    def __init__(self, results: Tree, arguments: Tree, originals: dict[int, Tree]) -> None:
         with take_current_trace() as trace:
-            self._trace = trace
-        self.arrays: list[jax.Array] = []
-        self._places: list[tuple[Any, object]] = []
-        for container in _containers(roots):
-            for key, value in (
-                container.items() if isinstance(container, dict) else enumerate(container)
-            ):
-                if own := list(filter(self._is_of_trace, _leaves(value)[0])):
-                    self.arrays += own
-                    self._places.append((container, key))
+            self._trace = weakref.ref(trace)
+        self._root, self._originals = [results, arguments], originals
+        places = [one for one in _places(self._root) if any(map(self._is_replaced, one[2]))]
+        self._places = [(container, key) for container, key, _ in places]
+        leaves = jax.tree.leaves(results, lambda x: id(x) in originals)
+        leaves += [leaf for *_, own in places for leaf in own]
+        self.arrays = list({id(x): x for x in leaves if self._is_of_trace(x)}.values())
 
     def _is_of_trace(self, node: object) -> bool:
-        return isinstance(node, jax.core.Tracer) and node._trace is self._trace
+        return isinstance(node, jax.core.Tracer) and node._trace is self._trace()
 
-    def replace(self, arrays: Iterator[jax.Array]) -> None:
-        """After the trace: put the next of these in the place of each of `self.arrays`."""
+    def _is_replaced(self, node: object) -> bool:
+        return self._is_of_trace(node) or id(node) in self._originals
+
+    def restored(self, arrays: Sequence[jax.Array]) -> Tree:
+        """After the trace: put these in the place of `self.arrays`, and return the results."""
+        new = dict(zip(map(id, self.arrays), arrays, strict=True)) | self._originals
         for container, key in self._places:
-            leaves, structure = _leaves(container[key])
-            new = [next(arrays) if self._is_of_trace(x) else x for x in leaves]
-            container[key] = structure.unflatten(new)
+            leaves, structure = _flatten(container[key])  # type: ignore[index]
+            container[key] = structure.unflatten([new.get(id(x), x) for x in leaves])  # type: ignore[index]
 
-    def refuse_remaining(self, result: object) -> None:
-        """Raise Unsupported if a result still holds an array of the trace, as a closure can."""
-        waiting, seen = [result], set()
-        while waiting:
-            if self._is_of_trace(node := waiting.pop()):
-                raise Unsupported(
-                    f"rematlab.checkpoint: the function returns a {type(result).__name__} that "
-                    "hides an array, which would lose its gradient. Return arrays in a tuple, a "
-                    "dict or a dataclass without slots, or register the class as a pytree"
-                )
-            if id(node) not in seen and not isinstance(node, _NOT_ENTERED):
-                seen.add(id(node))
-                if isinstance(node, types.FunctionType):
-                    waiting += [node.__closure__, node.__defaults__, node.__kwdefaults__]
-                else:
-                    waiting += gc.get_referents(node)
+        def rebuilt(result: Tree) -> Tree:
+            # A pytree that keeps its leaves out of reach, such as a new NNX object, is made anew.
+            if any(map(self._is_of_trace, jax.tree.leaves(result))):
+                return jax.tree.map(lambda x: new.get(id(x), x), result)
+            return result
+
+        results = tuple(map(rebuilt, self._root[0]))
+        self.arrays, self._root, self._places = [], [], []
+        return results
+
+    def expire_others(self) -> None:
+        """Make the trace's remaining arrays raise Unsupported when they are used.
+
+        JAX notices most uses itself. But `jax.grad` of such an array is zero, without a word.
+        """
+        trace = self._trace()
+        for one in gc.get_referrers(trace) if trace else ():
+            if self._is_of_trace(one):
+                one.__class__ = _expired(type(one))

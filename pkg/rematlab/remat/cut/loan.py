@@ -28,10 +28,15 @@ def _contents(tree: Tree) -> object:
 
 
 class Loan:
-    """For arguments without NNX objects, which need no copies."""
+    """For arguments without NNX objects, which need no copies.
+
+    Attributes:
+        originals: Each lent object, and each one inside it, by the `id` of its copy.
+    """
 
     def __init__(self, arguments: Tree) -> None:
         self._arguments = arguments
+        self.originals: dict[int, Tree] = {}
 
     def copies(self, through: Callable[[Tree], Tree] = _same) -> Tree:
         """Within the trace: the arguments, which it may change, their arrays passed `through`."""
@@ -65,6 +70,10 @@ class _NnxLoan(Loan):
         self._state, others = through((self._state, self._given.others))
         with self._nnx.merge_context(_TAG, True) as context:
             self._copies = context.merge(self._graph, self._state)
+        lent, own = (dict(self._nnx.iter_graph(x)) for x in (self._copies, self._given.objects))
+        # Holding the copies keeps their ids from being used again.
+        self._lent = {path: node for path, node in lent.items() if is_nnx(node)}
+        self.originals = {id(node): own[path] for path, node in self._lent.items()}
         self._form = self._nnx.graphdef(self._copies)
         args, kwargs = self._given.joined(self._copies, others)
         if through is _same:

@@ -1,10 +1,13 @@
 """Carries what is not a tree of arrays through a trace: NNX's mutable objects, and plain values."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,18 +20,10 @@ _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, jax.Ref, np.ndarray, np.generic)
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    """JAX compares these with `==`, under which 1 is True and a changed object is still itself."""
+    """JAX compares these with `==`, under which a changed object would still be itself."""
 
-    value: Tree
-    kind: type
-    hash_at_the_time: int | None
-
-
-def _hash(node: object) -> int | None:
-    try:
-        return hash(node)
-    except TypeError:
-        return None
+    value: Tree = dataclasses.field(compare=False)
+    contents: object
 
 
 def _is_opaque(node: object) -> bool:
@@ -40,18 +35,40 @@ def _is_equinox(node: object) -> bool:
     return equinox is not None and isinstance(node, equinox.Module)
 
 
-def _is_a_value(node: object) -> bool:
-    """Whether it cannot change unseen, as an object that is equal only to itself could."""
+def _is_a_function(node: object) -> bool:
+    """Also one that JAX, Flax or functools has wrapped in an object."""
+    is_a_librarys = type(node).__module__.startswith(("jax", "flax", "functools"))
+    return inspect.isroutine(node) or (is_a_librarys and hasattr(node, "__wrapped__"))
+
+
+def _contents(node: Any) -> object:
+    """What a value holds now. Raises TypeError for an object that could change unseen."""
     if inspect.ismethod(node):
-        return _is_a_value(node.__self__)
+        return node.__func__, _contents(node.__self__)
     if isinstance(node, functools.partial):
-        parts = (node.func, *node.args, *node.keywords.values())
-        return all(_is_a_value(x) or isinstance(x, int | float | None) for x in parts)
-    # JAX's `jit` and custom derivatives wrap a function in an object.
-    if inspect.isroutine(node) or inspect.isclass(node) or hasattr(node, "__wrapped__"):
-        return True
+        return _contents((node.func, node.args, node.keywords))
+    if isinstance(node, tuple | list | Mapping):
+        items = node.items() if isinstance(node, Mapping) else node
+        return type(node), tuple(map(_contents, items))
+    if node is None or inspect.isclass(node) or _is_a_function(node):
+        return node
+    if dataclasses.is_dataclass(node):
+        return type(node), _contents([getattr(node, f.name) for f in dataclasses.fields(node)])
+    if isinstance(node, jax.Array) and not isinstance(node, jax.core.Tracer):
+        # A bound method keeps its object alive, and compares it by identity.
+        return types.MethodType(id, node)
+    if type(node).__hash__ is object.__hash__:
+        raise TypeError(type(node))
+    return type(node), hash(node), node
+
+
+def _hidden(node: object, always: bool) -> object:
+    """The node as static if it is a function or a value other than a number, or `always`."""
     is_number = isinstance(node, int | float | complex)
-    return not is_number and type(node).__hash__ is not object.__hash__ and _hash(node) is not None
+    if always or (not is_number and (callable(node) or isinstance(node, Hashable))):
+        with contextlib.suppress(TypeError):
+            return _Static(node, _contents(node))
+    return _Static(node, node) if always else node
 
 
 def with_static(tree: Tree, *, arrays_only: bool = False) -> Tree:
@@ -65,9 +82,7 @@ def with_static(tree: Tree, *, arrays_only: bool = False) -> Tree:
         if _is_equinox(node):
             return with_static(node, arrays_only=True)
         is_seen = isinstance(node, _ARRAYS) or _is_opaque(node)
-        if is_seen or not (arrays_only or _is_a_value(node)):
-            return node
-        return _Static(node, type(node), _hash(node))
+        return node if is_seen else _hidden(node, always=arrays_only)
 
     def is_leaf(node: object) -> bool:
         return _is_opaque(node) or (not arrays_only and _is_equinox(node))

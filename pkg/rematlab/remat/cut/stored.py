@@ -9,8 +9,9 @@ import itertools
 from collections.abc import Sequence
 
 from rematlab.remat.cut.graph import Graph, digest_of
+from rematlab.remat.effects import PRINTS_AGAIN
 from rematlab.remat.policy import KEEP_ALL
-from rematlab.spec.errors import InputError
+from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.plan import Cuts, Segment
 
 
@@ -61,6 +62,8 @@ def applied(cuts: Cuts, graph: Graph) -> tuple[Graph, tuple[Segment, ...]]:
         for piece, same in by_piece.items()
         if firsts[piece] in scans and (piece + 1 in by_piece or piece + 1 == len(starts))
     }
+    if not graph.printing.isdisjoint(loops):
+        raise Unsupported(f"this plan recomputes a scan, and {PRINTS_AGAIN}")
     for one in (one for one in cuts.segments if one.step):
         index = firsts[one.piece]
         if index not in loops or one.step >= graph.equations[index].params["length"]:
