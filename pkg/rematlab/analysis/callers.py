@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 # Code in these packages is not the user's. A model from any other library is.
 _FRAMEWORKS = {"jax", "jaxlib", "flax", "equinox", "haiku", "optax", "chex", "einops", "jaxtyping"}
 _OURS = Path(__file__).parents[1]
+_CHECKPOINT = str(_OURS / "remat" / "cut" / "checkpoint.py")
 _MODULE_FOLDERS = ("/flax/linen/", "/flax/nnx/", "/equinox/", "/haiku/")
 _LAYER_FOLDERS = ("/flax/nnx/nn/", "/equinox/nn/")
 _TRANSFORMATION = re.compile(r"\w+\(|\)")
@@ -50,11 +51,11 @@ def frames_of(equation: JaxprEqn) -> tuple[Frame, ...]:
     """
     if (traceback := equation.source_info.traceback) is None:
         return ()
-    return tuple(
-        Frame(code, offset)
-        for code, offset in reversed(list(zip(*traceback.raw_frames(), strict=True)))
-        if is_users(code.co_filename) or _is_layer(code)
+    # A plan that recomputes traces the function apart, so its callers are left out under any plan.
+    inner = itertools.takewhile(
+        lambda frame: frame.code.co_filename != _CHECKPOINT, map(Frame, *traceback.raw_frames())
     )
+    return tuple(one for one in inner if one.is_users or _is_layer(one.code))[::-1]
 
 
 def _is_layer(code: CodeType) -> bool:

@@ -206,8 +206,9 @@ def _largest_for_workload(
     _run(search, budget_of(cell))
     _least(search)
     compiles = 0
-    # The least plan for one example may not be the least for many, so it is chosen again once.
-    for _ in range(2):
+    # The least plan for one example may not be the least for many, so it is chosen again.
+    while True:
+        before = cell.batch_size
         cell, more, host_is_full = grow(search)
         compiles += more
         if host_is_full:
@@ -220,9 +221,9 @@ def _largest_for_workload(
             compiles += more or len(search.trials)
         search = search_at(cell)
         search.adopt(cell.plan)
-        if _least(search).plan == cell.plan:
-            break
-    return cell, search, compiles
+        _run(search, budget_of(cell))
+        if _least(search).plan == cell.plan or cell.batch_size == before:
+            return cell, search, compiles
 
 
 def _largest_for_step(cell: Cell, say: Say, limits: Limits) -> tuple[Cell, Search[Any], int]:
