@@ -38,6 +38,12 @@ def test_the_docs_list_what_the_tables_hold(page, names):
     assert set(names) <= documented(page)
 
 
+def test_no_public_name_needs_nnx():
+    """Flax 0.12.12 cannot import it under JAX 0.12.2."""
+    resolve = "[getattr(rematlab, name) for name in rematlab.__all__]"
+    python("-c", f"import sys; sys.modules['flax.nnx'] = None; import rematlab; {resolve}")
+
+
 def test_every_public_name_resolves():
     assert all(callable(getattr(rematlab, name)) for name in rematlab.__all__)
 

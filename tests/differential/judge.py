@@ -41,16 +41,19 @@ def _run(step, notes, arguments):
 
 
 def _accepted_by_jax(seed, note):
-    """The seed's first draw that `jax.jit` can differentiate, its step, and that step compiled."""
+    """The seed's first draw that `jax.jit` can run, its step, and that step compiled."""
     for attempt in range(20):
         drawn = program(f"{seed} {attempt}")
         options = {"donate_argnums": 0} if drawn.donates else {}
         plain = jax.jit(drawn.step(lambda loss: loss, note), **options)
         try:
-            lowered = plain.lower(*_arguments(drawn.params, drawn.batches[0], 0))
+            arguments = _arguments(drawn.params, drawn.batches[0], 0)
+            compiled = plain.lower(*arguments).compile()
+            # An array that leaks from the program's own checkpoint fails only now.
+            _run(plain, [], arguments)
         except Exception:
             continue
-        return drawn, options, plain, lowered.compile()
+        return drawn, options, plain, compiled
     raise AssertionError(f"JAX accepts no draw of seed {seed}")
 
 

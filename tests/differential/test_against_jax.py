@@ -21,15 +21,15 @@ def test_a_drawn_program_agrees_under_a_plan_that_recomputes(seed):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 300, 100))
 def test_300_drawn_programs_agree_or_are_refused_by_name(first):
     outcomes = collections.Counter()
-    for seed in range(first, first + 50):
+    for seed in range(first, first + 100):
         outcomes[judge.judge(seed)] += 1
         jax.clear_caches()
     print(f"\nseeds from {first}: {dict(outcomes)}")
     # Refusing everything would agree too.
-    assert outcomes[judge.RECOMPUTED] > 25
+    assert outcomes[judge.RECOMPUTED] > 50
 
 
 @pytest.mark.parametrize(

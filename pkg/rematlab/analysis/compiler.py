@@ -132,9 +132,9 @@ def _compile(lowered: jax.stages.Lowered, options: dict[str, str | bool]) -> jax
 def embedded_bytes(traced: jax.stages.Traced) -> int:
     """Of the closed-over arrays that JAX puts into the program, where XLA's account omits them.
 
-    From 0.12 on, JAX passes them as arguments by default.
+    From 0.12 on, JAX passes them as arguments by default, and from 0.12.2 on always.
     """
-    are_arguments = jax.config.values["jax_use_simplified_jaxpr_constants"]
+    are_arguments = jax.config.values.get("jax_use_simplified_jaxpr_constants", True)
     return 0 if are_arguments else closed_over_bytes(traced.jaxpr)
 
 

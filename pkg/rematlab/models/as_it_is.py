@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from rematlab.jaxprs import digests, needed_inputs
 from rematlab.models.skeleton import (
@@ -87,6 +86,8 @@ class AsItIs:
         def put(path: jax.tree_util.KeyPath, node: Tree) -> Tree:
             if not is_nnx(node):
                 return by_path.get(name_of(path), node)
+            from flax import nnx
+
             # In place, so that what NNX shares stays shared.
             for inner, owner in jax.tree.leaves_with_path(node, is_leaf=is_variable):
                 name = name_of((*path, *inner))
@@ -98,6 +99,8 @@ class AsItIs:
 
         model = self.init(jax.random.key(0))
         if any(map(is_nnx, jax.tree.leaves(model, is_leaf=is_nnx))):
+            from flax import nnx
+
             # `init` may give an object that the user holds.
             model = nnx.clone(model)
         return jax.tree.map_with_path(put, model, is_leaf=is_nnx)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from flax.linen.module import InterceptorContext
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
@@ -60,14 +60,20 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
+def is_of_nnx(node: object, *class_names: str) -> bool:
+    """`isinstance`, without importing NNX, which some releases of Flax and JAX cannot together."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, tuple(getattr(nnx, name) for name in class_names))
+
+
 def is_nnx(node: object) -> bool:
     """Whether NNX decides what within this node is trained and what is shared."""
-    return isinstance(node, nnx.Pytree | nnx.Variable)
+    return is_of_nnx(node, "Pytree", "Variable")
 
 
 def is_variable(node: object) -> bool:
     """Whether this is an NNX variable."""
-    return isinstance(node, nnx.Variable)
+    return is_of_nnx(node, "Variable")
 
 
 @contextmanager
@@ -91,9 +97,9 @@ def linen_calls(note: Callable[[nn.Module], None], *, after: bool) -> Iterator[N
 
 
 def _nnx_role(owner: object, leaf: object) -> Role:
-    if isinstance(owner, nnx.RngState):
+    if is_of_nnx(owner, "RngState"):
         return Role.STREAM_KEY if _is_key(leaf) else Role.STREAM_COUNT
-    return Role.WEIGHT if isinstance(owner, nnx.Param) else Role.BUFFER
+    return Role.WEIGHT if is_of_nnx(owner, "Param") else Role.BUFFER
 
 
 def _is_key(leaf: object) -> bool:

@@ -5,10 +5,18 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from flax.typing import PathParts
 
-from rematlab.models.skeleton import Role, Slot, filled, is_nnx, is_variable, name_of, slots_in
+from rematlab.models.skeleton import (
+    Role,
+    Slot,
+    filled,
+    is_nnx,
+    is_of_nnx,
+    is_variable,
+    name_of,
+    slots_in,
+)
 from rematlab.spec.errors import InputError, Unsupported, quote
 from rematlab.workload import Context, Frozen, Tree
 
@@ -18,8 +26,8 @@ Column = tuple[Slot, ...]
 
 def listed_layers(chosen: Tree) -> list[Tree] | None:
     """The layers, if `layers` gave a list of them and not one stacked tree."""
-    is_list = isinstance(chosen, list | tuple | nnx.List) and not hasattr(chosen, "_fields")
-    return list(chosen) if is_list else None
+    is_list = isinstance(chosen, list | tuple) or is_of_nnx(chosen, "List")
+    return list(chosen) if is_list and not hasattr(chosen, "_fields") else None
 
 
 def _outline(layer: Tree) -> dict[str, object]:
@@ -212,6 +220,8 @@ class Storage:
             return jax.tree.map(
                 lambda leaf: arrays.get(leaf) if isinstance(leaf, Slot) else None, self.skeleton
             )
+        from flax import nnx
+
         flat: dict[Slot, PathParts] = {}
         for path, node in jax.tree.leaves_with_path(self.skeleton, is_leaf=is_variable):
             for slot in jax.tree.leaves(node):
