@@ -37,7 +37,7 @@ def _flatten(value: object) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
     return jax.tree.flatten(value, is_changeable)
 
 
-def _places(root: Container) -> Iterator[tuple[Container, object, list[Any]]]:
+def _places(root: Container) -> Iterator[tuple[Container, Any, list[Any]]]:
     """Each dict, list or dict of attributes under the root, with a key and the leaves there."""
     waiting, seen = [root], {id(root)}
     while waiting:
@@ -100,8 +100,8 @@ class HeldArrays:
         """After the trace: put these in the place of `self.arrays`, and return the results."""
         new = dict(zip(map(id, self.arrays), arrays, strict=True)) | self._originals
         for container, key in self._places:
-            leaves, structure = _flatten(container[key])  # type: ignore[index]
-            container[key] = structure.unflatten([new.get(id(x), x) for x in leaves])  # type: ignore[index]
+            leaves, structure = _flatten(container[key])
+            container[key] = structure.unflatten([new.get(id(x), x) for x in leaves])
 
         def rebuilt(result: Tree) -> Tree:
             # A pytree that keeps its leaves out of reach, such as a new NNX object, is made anew.
@@ -121,4 +121,4 @@ class HeldArrays:
         trace = self._trace()
         for one in gc.get_referrers(trace) if trace else ():
             if self._is_of_trace(one):
-                one.__class__ = _expired(type(one))
+                one.__class__ = _expired(one.__class__)
