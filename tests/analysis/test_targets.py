@@ -37,6 +37,7 @@ def compiled(folder, one):
     return read_summary(folder / "out").iloc[0]
 
 
+@pytest.mark.slow
 def test_the_gpu_compiler_offloads_and_counts_collectives(tmp_path):
     plan = {"name": "a", "offload": "block_input"}
     where = {"target": "h100", "devices": 16, "batch_size": 16, "dtype": "bfloat16"}

@@ -75,6 +75,7 @@ def test_each_further_layer_under_full_costs_its_input_its_weights_and_their_gra
     assert found == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_offloading_step_under_fsdp_is_near_the_gpu_compilers_figures():
     need("h100")
     shape = {"batch_size": 64, "seq_len": 256, "dtype": "bfloat16", "optimizer": "adamw"}

@@ -79,6 +79,7 @@ def test_no_fitting_shape_gives_no_number():
     assert "grad_error" not in check_gradients(cell("mlp", batch_size=1), 1000, 1000)
 
 
+@pytest.mark.slow
 def test_a_reversed_language_model_has_the_plain_gradient_in_every_leaf():
     model = {"name": "r", "base": "byte_lm", "layers": 24, "width": 16, "mlp": 16, "heads": 1}
     one = cell(model | {"residual": "reversible"}, "reversible", seq_len=8)

@@ -84,6 +84,7 @@ def test_a_cell_that_fits_its_device_and_not_its_host_is_oom():
     assert found["status"] == "oom" and "3.00 MiB of host memory" in found["reason"]
 
 
+@pytest.mark.slow
 def test_a_search_for_a_target_fills_a_small_host_and_no_more(monkeypatch):
     """The acceptance tests' 70B Llama in small. With a large host, 16 MiB would be offloaded."""
     need("h100")

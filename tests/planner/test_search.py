@@ -75,6 +75,7 @@ def test_no_plan_that_fits_is_rated_clearly_faster():
     assert max(shortfalls(one, [1], [0.1, 0.5, 0.9])) < 0.03
 
 
+@pytest.mark.slow
 def test_a_workspace_that_was_guessed_too_large_does_not_hide_a_faster_plan():
     one = cell({"name": "mlp", "width": 64, "layers": 4}, batch_size=512)
     full = Plan.named("full")
@@ -98,6 +99,7 @@ def test_the_command_prints_a_plan_that_was_timed_and_can_be_used(tmp_path):
     assert cell(MLP, str(tmp_path / "my plan.yaml")).plan.to_dict() == found["plan"]
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_command_says_what_would_help():
     done = command(
         "plan", "mlp", "--optimizer", "adamw", "--batch-size", 1, "--budget", "1MiB", check=False

@@ -55,6 +55,7 @@ def test_a_plan_file_and_a_cell_file_open(stored):
     assert list(now[same]) == list(then[same])
 
 
+@pytest.mark.slow
 def test_json_output_keeps_its_keys():
     one = ["mlp", "--batch-size", "1", "--json"]
     both = [V1 / "results", V1 / "results", "--json"]

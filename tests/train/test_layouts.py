@@ -32,6 +32,7 @@ def test_drawn_layouts_train_as_one_device_does():
     assert max(errors_on_8_devices([4]).values()) < 1e-4
 
 
+@pytest.mark.slow
 def test_no_token_is_dropped_when_all_choose_the_experts_of_one_device():
     model = EXPERTS | {"router_bias": True}
 
@@ -101,6 +102,7 @@ def test_a_step_takes_its_layout_from_the_plan():
         make_step(workload, optax.sgd(1), plan, devices=4)
 
 
+@pytest.mark.slow
 def test_hsdp_sends_only_its_shard_across_hosts():
     need("h100")
     model = TINY_LLAMA | {"layers": 2, "width": 256, "mlp": 512, "vocab": 2048, "dropout": 0}
