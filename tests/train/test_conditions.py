@@ -274,8 +274,15 @@ def test_a_derivative_that_clips_a_weights_gradient_is_not_split():
     [
         (lambda outer, x, *_: (jnp.mean(x**2), 1), Plan(microbatches=2)),
         (lambda outer, x, *_: (jnp.sum(x**2), jnp.sum(x > 0)), Plan()),
+        (lambda outer, x, *_: (jnp.sum(x**2), jnp.sum(x > 0)), Plan(streamed=True)),
+        (lambda outer, x, *_: (jnp.sum(x**2), x.size), Plan(streamed=True)),
     ],
-    ids=["a mean in microbatches", "a weight from the activations"],
+    ids=[
+        "a mean in microbatches",
+        "a weight from activations",
+        "that, streamed",
+        "a sum, streamed",
+    ],
 )
 def test_a_derivative_that_clips_sees_the_gradient_of_the_mean_loss(head, plan):
     clip = jax.custom_vjp(lambda x: x)
@@ -290,7 +297,7 @@ def test_a_derivative_that_clips_sees_the_gradient_of_the_mean_loss(head, plan):
             x = x + clip(x @ w)
         return jnp.divide(*head(None, x))
 
-    moved = before - step(state, batch)[0].params["stacks"][0]
+    moved = before - np.array(step(state, batch)[0].params["stacks"][0])
     assert distance(moved, 0.1 * jax.grad(mean_loss)(before)) < 1e-4
 
 

@@ -108,46 +108,39 @@ def outline(
     return x
 
 
-def expected_weight(workload: Workload, params: Tree, batch: Tree, ctx: Context) -> jax.Array:
-    """The head's weight, where it follows from the batch alone; otherwise the count of examples."""
+def expected_weight(
+    workload: Workload, params: Tree, batch: Tree, ctx: Context, plan: Plan | None = None
+) -> jax.Array:
+    """The head's weight, where it follows from the batch alone.
+
+    Otherwise it takes a forward pass if there is a plan, and is the count of examples if not.
+    """
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
     x = jax.eval_shape(functools.partial(outline, workload), shapes, batch, ctx)
     outer, known = params["outer"], jax.tree.leaves((batch, ctx))
     closed = jax.make_jaxpr(lambda *args: workload.head(*args)[1])(outer, x, batch, ctx)
     inputs, weight = closed.jaxpr.invars[-len(known) :], closed.jaxpr.outvars
-    if not needed_inputs(closed, *weight) <= set(inputs):
+    if needed_inputs(closed, *weight) <= set(inputs):
+        return jnp.asarray(jaxpr_as_fun(pruned(closed, inputs, weight))(*known)[0], jnp.float32)
+    if plan is None:
         return jnp.float32(len(ctx.examples))
-    return jnp.asarray(jaxpr_as_fun(pruned(closed, inputs, weight))(*known)[0], jnp.float32)
+    if plan.streamed:
+        params = jax.device_put(params, jax.memory.Space.Device)
+    plain = Plan(save=KEEP_ALL.save, unroll=plan.unroll)
+    return loss_and_weight(workload, plain, params, batch, ctx)[1]
 
 
 def loss_and_weight(
     workload: Workload, plan: Plan, params: Tree, batch: Tree, ctx: Context
 ) -> jax.Array:
     """The forward pass, for JAX to differentiate."""
-    return _forward(workload, plan, params, batch, ctx, head_block(workload, plan.loss_chunks))
-
-
-def _forward(
-    workload: Workload, plan: Plan, params: Tree, batch: Tree, ctx: Context, head: Block
-) -> Tree:
     outer, contexts = params["outer"], stack_contexts(workload, ctx)
     x, shared = workload.embed(outer, batch, ctx)
     for stack, stacked, first in zip(workload.stacks, params["stacks"], contexts, strict=False):
         if stack.enter:
             x, shared = stack.enter(outer, (x, shared), batch, first)
         x = run_stack(stack, plan, stacked, x, Side(shared, first))
-    return head(outer, x, batch, contexts[-1])
-
-
-def true_weight(
-    workload: Workload, plan: Plan, params: Tree, batch: Tree, ctx: Context
-) -> jax.Array:
-    """The head's weight, from as much of a forward pass as it needs, which is usually none."""
-    plain = Plan(save=KEEP_ALL.save, unroll=plan.unroll)
-    closed = jax.make_jaxpr(
-        lambda: _forward(workload, plain, params, batch, ctx, workload.head)[1]
-    )()
-    return jnp.asarray(jaxpr_as_fun(pruned(closed, [], closed.jaxpr.outvars))()[0], jnp.float32)
+    return head_block(workload, plan.loss_chunks)(outer, x, batch, contexts[-1])
 
 
 def backpropagate(

@@ -26,7 +26,6 @@ from rematlab.train.passes import (
     first_context,
     in_microbatches,
     loss_and_weight,
-    true_weight,
 )
 from rematlab.train.state import TrainState
 from rematlab.workload import Context, Tree, Workload
@@ -93,7 +92,7 @@ class Update:
         """What the backward pass starts from. JAX's own derivatives are linear, so any would do."""
         if not self.has_custom_vjp:
             return expected_weight(self.workload, params, *inputs)
-        weight = functools.partial(true_weight, self.workload, self.plan, params)
+        weight = functools.partial(expected_weight, self.workload, params, plan=self.plan)
         return lax.map(lambda one: weight(*one), in_microbatches(inputs, self.microbatches)).sum()
 
     def _after_backward(self, state: TrainState, batch: Tree, ctx: Context, seed: jax.Array) -> Any:
