@@ -1,6 +1,7 @@
 """What a model looks like to rematlab: embed, then stacks of like blocks, then a head."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -212,3 +213,14 @@ def original_of(workload: Workload) -> Original | None:
     """The model that `from_model` made this of, unless one of its functions was replaced since."""
     original, parts = workload.original, (workload.embed, workload.stacks, workload.head)
     return original if original and original.parts == parts else None
+
+
+def is_of_nnx(node: object, *class_names: str) -> bool:
+    """`isinstance` for NNX's classes, without importing NNX, which fails under JAX 0.12.2."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, tuple(getattr(nnx, name) for name in class_names))
+
+
+def is_nnx(node: object) -> bool:
+    """Whether it is an NNX module, optimizer, stream of keys or variable."""
+    return is_of_nnx(node, "Pytree", "Variable")

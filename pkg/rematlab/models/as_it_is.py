@@ -12,18 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from rematlab.jaxprs import digests, needed_inputs
-from rematlab.models.skeleton import (
-    Slot,
-    filled,
-    is_array,
-    is_nnx,
-    is_variable,
-    linen_calls,
-    name_of,
-)
+from rematlab.models.skeleton import Slot, filled, is_array, is_variable, linen_calls, name_of
 from rematlab.models.storage import Storage, listed_layers, loaded, state_path, unlike
 from rematlab.spec.errors import InputError
-from rematlab.workload import Block, Context, Tree
+from rematlab.workload import Block, Context, Tree, is_nnx
 
 
 def _arrays(tree: Tree) -> list[jax.Array]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,7 +14,7 @@ from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from rematlab.spec.errors import InputError
-from rematlab.workload import Tree
+from rematlab.workload import Tree, is_nnx, is_of_nnx
 
 
 class Role(enum.Enum):
@@ -58,17 +57,6 @@ def name_of(path: KeyPath) -> str:
 def is_array(leaf: object) -> bool:
     """Whether a leaf of a model is one of its arrays, and not a setting."""
     return isinstance(leaf, jax.Array | np.ndarray)
-
-
-def is_of_nnx(node: object, *class_names: str) -> bool:
-    """`isinstance`, without importing NNX, which some releases of Flax and JAX cannot together."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, tuple(getattr(nnx, name) for name in class_names))
-
-
-def is_nnx(node: object) -> bool:
-    """Whether NNX decides what within this node is trained and what is shared."""
-    return is_of_nnx(node, "Pytree", "Variable")
 
 
 def is_variable(node: object) -> bool:

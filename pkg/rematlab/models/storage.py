@@ -7,18 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax.typing import PathParts
 
-from rematlab.models.skeleton import (
-    Role,
-    Slot,
-    filled,
-    is_nnx,
-    is_of_nnx,
-    is_variable,
-    name_of,
-    slots_in,
-)
+from rematlab.models.skeleton import Role, Slot, filled, is_variable, name_of, slots_in
 from rematlab.spec.errors import InputError, Unsupported, quote
-from rematlab.workload import Context, Frozen, Tree
+from rematlab.workload import Context, Frozen, Tree, is_nnx, is_of_nnx
 
 Column = tuple[Slot, ...]
 """The arrays that all layers have at one path."""

@@ -15,9 +15,8 @@ import jax
 import numpy as np
 from jax.extend.core import take_current_trace
 
-from rematlab.remat.cut.objects import is_nnx
 from rematlab.spec.errors import Unsupported
-from rematlab.workload import Tree
+from rematlab.workload import Tree, is_nnx
 
 LEAKED = (
     "rematlab.checkpoint cannot recompute a function from which an array leaks, as into a custom "

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 
-from rematlab.remat.cut.objects import NnxObjects, is_nnx, with_static, without_static
+from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
 from rematlab.spec.errors import Unsupported
-from rematlab.workload import Tree
+from rematlab.workload import Tree, is_nnx
 
 _TAG = "rematlab.checkpoint"
 

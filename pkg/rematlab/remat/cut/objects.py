@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rematlab.workload import Tree
+from rematlab.workload import Tree, is_nnx
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, jax.Ref, np.ndarray, np.generic)
 
@@ -95,12 +95,6 @@ def without_static(tree: Tree) -> Tree:
     return jax.tree.map(
         lambda x: x.value if isinstance(x, _Static) else x, tree, is_leaf=_is_opaque
     )
-
-
-def is_nnx(node: object) -> bool:
-    """Whether it is an NNX module, optimizer, stream of keys or variable."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def _joined(structure: jax.tree_util.PyTreeDef, objects: list[Tree], others: list[Tree]) -> Tree:
