@@ -23,9 +23,9 @@ from flax import nnx
 
 import rematlab
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.flops import live, matmul_flops
-from rematlab.analysis.user_step import UserStep
-from rematlab.planner.cut.search import PLAIN
+from rematlab.analysis.function_step import Call
+from rematlab.ir.flops import live, matmul_flops
+from rematlab.search.segments.search import PLAIN
 from rematlab.spec.target import resolve_target
 
 EXAMPLES = Path(__file__).parents[1] / "examples/any_step"
@@ -54,7 +54,7 @@ def load(name: str) -> ModuleType:
     return module
 
 
-def _step(name: str, target: str, by_hand: bool) -> UserStep:
+def _step(name: str, target: str, by_hand: bool) -> Call:
     module = load(name)
     if by_hand:
         BY_HAND[name](module)
@@ -66,14 +66,14 @@ def _step(name: str, target: str, by_hand: bool) -> UserStep:
         state = jax.tree.map(lambda x: x.update(sharding=module.weight_sharding(x)), args[0])
         args = state, args[1].update(sharding=jax.NamedSharding(module.mesh, jax.P("devices")))
     options = {"donate_argnums": tuple(range(len(args) - 1))}
-    return UserStep.of(rematlab.jit(module.train_step, **options), args, resolve_target(target))
+    return Call.of(rematlab.jit(module.train_step, **options), args, resolve_target(target))
 
 
-def _flops(step: UserStep, plan: rematlab.Plan) -> float:
+def _flops(step: Call, plan: rematlab.Plan) -> float:
     return matmul_flops(live(step.under(plan).traced.jaxpr))
 
 
-def _planned(step: UserStep, target: str, budget: int, plain_flops: float) -> str:
+def _planned(step: Call, target: str, budget: int, plain_flops: float) -> str:
     start = time.perf_counter()
     try:
         jitted = rematlab.jit(step.jittable.function, budget=budget, **step.jittable.options)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.program import Program
-from rematlab.measure.turns import SharedState
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Source, load_config
+from rematlab.turns import SharedState
 
 LARGE = 2048
 
@@ -31,7 +31,7 @@ def cell_of(**values: object) -> Cell:
 
 def ours(cell: Cell) -> Contender:
     """The step that the grid would measure for this cell."""
-    program = Program(cell)
+    program = WorkloadStep(cell)
     compiled = compile_traced(program.traced)
     shared = SharedState([compiled.runnable()], *program.inputs())
 

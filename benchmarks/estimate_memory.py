@@ -21,8 +21,8 @@ import jax
 
 from benchmarks.drawn_cells import drawn_cell
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.estimate.row import MEMORY_ERROR, estimated_row
-from rematlab.analysis.program import Program
+from rematlab.cells.estimate.row import MEMORY_ERROR, estimated_row
+from rematlab.cells.workload_step import WorkloadStep
 
 # The rules of the estimate were chosen on the seeds below 2000. Never tune on these.
 JUDGED_SEEDS = range(2000, 2060)
@@ -32,7 +32,7 @@ HOST_BYTES = 12 * 2**30
 def error_of(seed: int) -> float:
     """The estimate over the compiler's figure, less one."""
     cell = drawn_cell(seed)
-    compiled_bytes = compile_traced(Program(cell).traced).peak_bytes
+    compiled_bytes = compile_traced(WorkloadStep(cell).traced).peak_bytes
     estimated_bytes = estimated_row(cell)["estimated_peak_bytes"]
     jax.clear_caches()
     return estimated_bytes / compiled_bytes - 1

@@ -14,8 +14,8 @@ from contextlib import suppress
 import jax
 
 from benchmarks.contenders import cell_of
-from rematlab.analysis.estimate.step import abstract_program
 from rematlab.analysis.host_budget import host_budget_bytes
+from rematlab.cells.estimate.step import abstract_step
 from rematlab.planner.layouts.option import Estimate
 from rematlab.planner.layouts.proof import estimated_plan
 from rematlab.runtime.process import set_up
@@ -53,7 +53,7 @@ BUDGET_PLACES = (0.15, 0.4, 0.65, 0.9)
 
 
 def _estimate(cell: Cell) -> Estimate:
-    return Estimate.of(abstract_program(cell))
+    return Estimate.of(abstract_step(cell))
 
 
 def _searched(cell: Cell, budget_bytes: int) -> Estimate:

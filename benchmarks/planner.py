@@ -15,17 +15,17 @@ import numpy as np
 from benchmarks.contenders import Contender, cell_of
 from benchmarks.race import race
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.program import Program
-from rematlab.measure.turns import SharedState
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.planning import fastest_in
-from rematlab.planner.search import Trial
 from rematlab.planner.workload_search import WorkloadSearch
 from rematlab.results.stats import interval
 from rematlab.runtime.process import set_up
+from rematlab.search.loop import Trial
 from rematlab.spec.catalog import POLICIES
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
+from rematlab.turns import SharedState
 
 REFERENCE = "reference full"
 PICKING_ROUNDS = 3
@@ -45,7 +45,7 @@ class Found(NamedTuple):
     search_s: float
 
 
-def _named(program: Program) -> dict[str, Compiled]:
+def _named(program: WorkloadStep) -> dict[str, Compiled]:
     """Every built-in policy that this model allows, and that can save memory on a CPU."""
     steps = {}
     for plan in map(Plan.named, POLICIES):
@@ -58,7 +58,7 @@ def _named(program: Program) -> dict[str, Compiled]:
 def _searches(cell: Cell, budgets: list[int]) -> Iterator[Found]:
     """Tracing and timing the blocks is done once, and counted in each search's time."""
     start = time.perf_counter()
-    search = WorkloadSearch(Program(cell), lambda line: None)
+    search = WorkloadSearch(WorkloadStep(cell), lambda line: None)
     ready_s = time.perf_counter() - start
     for budget in budgets:
         search.trials, start = [], time.perf_counter()
@@ -67,7 +67,7 @@ def _searches(cell: Cell, budgets: list[int]) -> Iterator[Found]:
         yield Found(trial, planned.compiles, ready_s + time.perf_counter() - start)
 
 
-def _times(program: Program, steps: dict[str, Compiled], rounds: int) -> dict[str, np.ndarray]:
+def _times(program: WorkloadStep, steps: dict[str, Compiled], rounds: int) -> dict[str, np.ndarray]:
     shared = SharedState([one.runnable() for one in steps.values()], *program.inputs())
     contenders = [Contender(*pair) for pair in zip(steps, shared.runs, strict=True)]
     return race(contenders, rounds, shared.prepare)
@@ -75,13 +75,13 @@ def _times(program: Program, steps: dict[str, Compiled], rounds: int) -> dict[st
 
 def compare(cell: Cell, rounds: int) -> None:
     """Plan at each budget, race everything, and print a Markdown table."""
-    program = Program(cell)
+    program = WorkloadStep(cell)
     named = _named(program)
     ends = (named[name].peak_bytes for name in ("minimum_memory", "none"))
     cases = [(round(budget), named) for budget in np.geomspace(*ends, 5)]
     steps = dict(named)
     if cell.model.name == "vit_t":
-        steps[REFERENCE] = compile_traced(Program(cell.replace(kernels="reference")).traced)
+        steps[REFERENCE] = compile_traced(WorkloadStep(cell.replace(kernels="reference")).traced)
         cases.append((steps[REFERENCE].peak_bytes, {REFERENCE: steps[REFERENCE]}))
     found = list(_searches(cell, [budget for budget, _ in cases]))
     first = _times(program, steps, PICKING_ROUNDS)

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from benchmarks.contenders import Contender
-from rematlab.measure.turns import Prepare, in_turns
+from rematlab.turns import Prepare, in_turns
 
 
 def race(

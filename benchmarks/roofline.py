@@ -12,9 +12,9 @@ import jax.numpy as jnp
 
 from benchmarks.contenders import LARGE, Contender, cell_of, large_matmul, ours
 from benchmarks.race import race
-from rematlab.analysis.flops import live
-from rematlab.analysis.program import Program
-from rematlab.analysis.roofline import Rates, busy
+from rematlab.analysis.roofline import Rates, resource_times
+from rematlab.cells.workload_step import WorkloadStep
+from rematlab.ir.flops import live
 from rematlab.runtime.process import set_up
 
 
@@ -45,7 +45,7 @@ def main() -> None:
         (
             f"{cell.model.name}, {cell.kernels} {cell.plan.name}",
             seconds[str(index)],
-            busy(live(Program(cell).traced.jaxpr), rates).step_s,
+            resource_times(live(WorkloadStep(cell).traced.jaxpr), rates).step_s,
         )
         for index, cell in enumerate(cells)
     ]

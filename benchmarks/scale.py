@@ -16,6 +16,7 @@ from pathlib import Path
 from rematlab.flow.grid import Grid
 from rematlab.flow.repair import prepare
 from rematlab.results import files
+from rematlab.runtime.files import write_text
 from rematlab.spec.config import Source, load_config
 
 AXES = {"models": ["vanilla", "vit_t", "vit_s", "vit_b", "vit_l"], "devices": [1, 2, 4, 8, 16]}
@@ -35,7 +36,7 @@ def _cost(*args: object) -> tuple[float, float]:
 
 
 def _run(values: dict[str, object], folder: Path, *flags: str) -> tuple[float, float]:
-    files.write_text(folder / "config.json", json.dumps(values))
+    write_text(folder / "config.json", json.dumps(values))
     return _cost("rematlab", "run", folder / "config.json", "-o", folder, *flags)
 
 

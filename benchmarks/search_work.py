@@ -16,13 +16,13 @@ import jax
 
 from benchmarks.any_step import load
 from rematlab.analysis.compiler import Compiled
+from rematlab.analysis.function_step import Call
+from rematlab.analysis.rates import local_rates
 from rematlab.analysis.step_reading import StepReading
-from rematlab.analysis.user_step import UserStep
-from rematlab.planner.cut import remembered
-from rematlab.planner.cut.model import StepModel
-from rematlab.planner.cut.search import PLAIN, StepSearch
-from rematlab.planner.timing import local_rates
 from rematlab.remat.cut.graph import Graph
+from rematlab.search import remembered
+from rematlab.search.segments.model import StepModel
+from rematlab.search.segments.search import PLAIN, StepSearch
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def main() -> None:
     # Narrow and real, since NNX takes quadratic time to make a model under eval_shape.
     example.WIDTH = 32
     args = example.make_args(jax.random.key(0), example.BATCH)
-    step, rates = UserStep.of(example.train_step, args, None), local_rates()
+    step, rates = Call.of(example.train_step, args, None), local_rates()
     tracing: dict[str, float] = {}
     own: dict[str, float] = {}
     with _timed("tracing the unchanged step", tracing):

@@ -30,16 +30,16 @@ def cell(model="dummy", policy="full", **settings):
 
 @functools.cache
 def analysis(one):
-    from rematlab.analysis.cell import analyse
-    from rematlab.analysis.program import Program
+    from rematlab.cells.analysis import analyse
+    from rematlab.cells.workload_step import WorkloadStep
 
-    return analyse(Program(one))
+    return analyse(WorkloadStep(one))
 
 
 def compiled_memory(one):
-    from rematlab.analysis.program import Program
+    from rematlab.cells.workload_step import WorkloadStep
 
-    return Program(one).traced.lower().compile().memory_analysis()
+    return WorkloadStep(one).traced.lower().compile().memory_analysis()
 
 
 @contextlib.contextmanager

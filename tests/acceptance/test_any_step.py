@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from tests.cut.examples import EXAMPLES, check_example
+from tests.examples import EXAMPLES, check_example
 
 pytestmark = pytest.mark.acceptance
 

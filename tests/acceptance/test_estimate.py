@@ -6,7 +6,7 @@ import pytest
 
 from rematlab.analysis.roofline import FITTED
 from rematlab.results.stats import ESTIMATE_ERROR
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.acceptance

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.layouts import SPACES, shortfalls
 from tests.acceptance.test_hosts import summary_of
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.helpers import rematlab
 from tests.train.draws import draw_layout
 from tests.train.test_layouts import errors_on_8_devices

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.helpers import python, rematlab
 
 pytestmark = pytest.mark.acceptance

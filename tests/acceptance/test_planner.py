@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.helpers import TINY, TINY_LLAMA, cell, rematlab
 from tests.planner.cases import budgets, drawn_cell, real_peak, searched, shortfalls
 

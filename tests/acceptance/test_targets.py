@@ -2,7 +2,7 @@ import pytest
 
 from rematlab import read_summary
 from rematlab.spec.chips import CHIPS
-from tests.analysis.test_targets import compiled, need
+from tests.cells.test_targets import compiled, need
 from tests.helpers import ROOT, TINY_LLAMA, cell, rematlab
 
 pytestmark = pytest.mark.acceptance

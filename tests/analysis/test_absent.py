@@ -13,11 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 import rematlab
 from rematlab.analysis.absent import on_target
 from rematlab.analysis.compiler import compile_traced, peak_bytes
-from rematlab.analysis.estimate.row import estimated_row
-from rematlab.analysis.flops import live
 from rematlab.analysis.offloading import check_offloading
+from rematlab.cells.estimate.row import estimated_row
+from rematlab.ir.flops import live
 from rematlab.spec.target import resolve_target
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.helpers import cell, python
 
 X = jax.ShapeDtypeStruct((64, 128), jnp.float32)

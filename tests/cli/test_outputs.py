@@ -42,7 +42,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(planning, "frontier", lambda *_, limits: [found, found])
     monkeypatch.setattr("rematlab.cli.with_jax.set_up", lambda *_: None)
     monkeypatch.setattr(
-        "rematlab.stages.supervisor.run_worker",
+        "rematlab.measure.supervisor.run_worker",
         lambda stage, entries, job: write_record(entries[0].record, [compiled]),
     )
     monkeypatch.setattr(

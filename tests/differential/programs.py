@@ -48,7 +48,7 @@ def hessian_times_vector(loss, params, x):
     return jax.jvp(jax.grad(lambda p: loss(p, x)[0]), (params,), (params,))
 
 
-class Program(NamedTuple):
+class WorkloadStep(NamedTuple):
     """A step `(params, x, key, total, rate) -> (params, results)`.
 
     Attributes:
@@ -107,4 +107,4 @@ def program(seed):
     ]
     batches = [BATCH**0.5 * normal(BATCH, WIDTH) for _ in range(2)]
     description = f"{differentiate.__name__} of {', '.join(names)}"
-    return Program(description, make_step, params, batches, draw.random() < 0.5)
+    return WorkloadStep(description, make_step, params, batches, draw.random() < 0.5)

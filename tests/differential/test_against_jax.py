@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from rematlab.planner.cut import search
+from rematlab.search.segments import search
 from tests.differential import judge
 
 

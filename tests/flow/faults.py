@@ -21,7 +21,7 @@ def _workers(process):
     found = []
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(process.pid).children(recursive=True):
-            found += [child] * ("rematlab.stages.worker" in child.cmdline())
+            found += [child] * ("rematlab.measure.worker" in child.cmdline())
     return found
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from rematlab.flow.repair import prepare
+from rematlab.measure import job, supervisor
+from rematlab.measure.stage_table import STAGES
 from rematlab.results.store import write_record
-from rematlab.stages import job, supervisor
-from rematlab.stages.table import STAGES
 from tests.flow.test_jobs import grid_in
 from tests.helpers import ROOT, python
 

@@ -45,12 +45,12 @@ def test_a_change_of_config_makes_only_the_affected_files_new(change, stages):
         ("measure/timing.py", 3, False),
         ("models/strips.py", 5, False),
         ("analysis/a_new_module.py", 5, False),
-        ("analysis/estimate/row.py", 5, False),
+        ("cells/estimate/row.py", 5, False),
         ("spec/chips.py", 5, False),
         ("analysis/inspection.py", 0, False),
         ("runtime/launch.py", 0, False),
         ("runtime/process.py", 0, False),
-        ("stages/supervisor.py", 0, False),
+        ("measure/supervisor.py", 0, False),
     ],
 )
 def test_a_change_of_code_does_too(tmp_path, monkeypatch, path, stages, redraws):

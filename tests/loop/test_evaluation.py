@@ -1,7 +1,7 @@
 import pytest
 
 from rematlab.analysis.compiler import peak_bytes
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.loop.evaluation import Evaluation
 from rematlab.models.build import workload_of
 from tests.helpers import TINY_LLAMA, cell
@@ -11,7 +11,7 @@ CHUNKED = {"name": "chunked", "loss_chunks": 8, "mlp_chunks": 2}
 
 
 def evaluation(policy, metrics):
-    program = Program(cell(MODEL, policy, batch_size=2, seq_len=67))
+    program = WorkloadStep(cell(MODEL, policy, batch_size=2, seq_len=67))
     plain = workload_of(program.cell, training=False)
     return program, Evaluation(program, plain, metrics, has_ema=False)
 

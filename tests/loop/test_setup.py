@@ -38,7 +38,7 @@ def test_keys_without_effect_are_found(tmp_path, more, keys):
 
 def test_a_run_says_what_an_own_model_overrides(tmp_path):
     said, config = [], config_of(tmp_path, model=OWN, learning_rate=0.1, dtype="bfloat16")
-    setup.program_of(config, tmp_path, said.append)
+    setup.step_of(config, tmp_path, said.append)
     assert said == [
         "learning_rate: has no effect, since the workload has its own optimizer.",
         "dtype: has no effect, since the workload's function has no argument of that name.",

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from rematlab import InputError
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.loop.feed import Feed
 from rematlab.loop.vocabulary import check_vocabulary
 from rematlab.spec.config import Source, load_config
@@ -70,7 +70,7 @@ def test_a_dtype_that_would_wrap_an_id_is_refused():
 def test_the_examples_take_bytes_and_no_id_beyond_their_tables(tmp_path, name, settings):
     (tmp_path / "a.txt").write_text("some text")
     values = {"models": f"in_{name}.py", "policies": "full", "seq_len": 4} | settings
-    program = Program(load_config([Source("test", values, ROOT / "examples/models")]).cells[0])
+    program = WorkloadStep(load_config([Source("test", values, ROOT / "examples/models")]).cells[0])
     data = load(tmp_path, "a.txt", seq_len=4)
     assert data.largest_id == 256
     Feed(program, data, 0)

@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+from rematlab.kernels import lean
 from rematlab.measure.gradients import TOLERANCE, check_gradients, fault_in
 from rematlab.measure.leaves import by_layer, differences
 from rematlab.measure.own_model import Errors
-from rematlab.models.kernels import lean
 from tests.helpers import TINY, cell
 
 PLENTY = 2**34

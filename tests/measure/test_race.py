@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.measure import timing
-from rematlab.measure.turns import SharedState, in_turns, turns
+from rematlab.turns import SharedState, in_turns, turns
 from tests.helpers import cell, distance
 
 
@@ -43,7 +43,7 @@ def test_slow_steps_take_three_turns():
 def test_plans_train_one_state_between_them_and_no_second_one_is_held(optimizer):
     model = {"name": "mlp", "width": 24, "layers": 5}
     names = ("none", "streamed", "fused_update")
-    programs = [Program(cell(model, name, optimizer=optimizer)) for name in names]
+    programs = [WorkloadStep(cell(model, name, optimizer=optimizer)) for name in names]
     steps = [compile_traced(one.traced, run_once=True).runnable() for one in programs]
     state, batch = programs[0].inputs()
     for _ in range(2 * len(steps)):

@@ -11,11 +11,11 @@ from scipy.special import expit, softmax
 
 import rematlab
 from rematlab import Context, InputError, Unsupported
-from rematlab.analysis.flops import live, matmul_flops, useful_flops
-from rematlab.analysis.program import Program
-from rematlab.jaxprs import dtypes_in, equations
+from rematlab.cells.workload_step import WorkloadStep
+from rematlab.ir.flops import live, matmul_flops, useful_flops
+from rematlab.ir.jaxprs import dtypes_in, equations
+from rematlab.kernels import cpu, grouped, large_loss
 from rematlab.models.frozen import quantized, widened
-from rematlab.models.kernels import cpu, grouped, large_loss
 from rematlab.models.ops import Ops
 from rematlab.models.parts import experts, sru
 from rematlab.models.weights import arrays_of, drawn
@@ -68,7 +68,7 @@ def test_no_token_is_dropped_however_uneven_the_routing(chosen, is_tpu, monkeypa
 
 def test_many_experts_execute_little_more_than_their_useful_flops():
     model = {"name": "qwen3_30b_a3b", "layers": 1, "vocab": 8, "heads": 1, "kv_heads": 1}
-    jaxpr = live(Program(cell(model, "none", seq_len=512, batch_size=16)).traced.jaxpr)
+    jaxpr = live(WorkloadStep(cell(model, "none", seq_len=512, batch_size=16)).traced.jaxpr)
     by_hand = 3 * 2 * 8192 * 8 * 3 * 2048 * 768
     assert by_hand < useful_flops(jaxpr) < 1.05 * by_hand
     assert useful_flops(jaxpr) < matmul_flops(jaxpr) < 1.3 * by_hand
@@ -123,7 +123,7 @@ def test_attention_maps_show_each_layers_own_window():
 def test_a_pattern_of_layers_makes_no_larger_program_at_more_depth():
     def lines(layers):
         model = TINY_LLAMA | {"window": 2, "layer_pattern": ["window"] * 5 + ["full"]}
-        traced = Program(cell(model | {"layers": layers}, seq_len=8)).traced
+        traced = WorkloadStep(cell(model | {"layers": layers}, seq_len=8)).traced
         return len(traced.lower().as_text().splitlines())
 
     assert lines(62) == lines(8)
@@ -164,7 +164,7 @@ def test_a_matrix_that_the_model_lacks_is_named_beside_those_it_has():
 def test_no_tensor_of_a_step_has_an_entry_for_every_logit():
     model = {"name": "gemma3_1b", "layers": 1, "width": 64, "mlp": 64}
     plan = {"name": "p", "loss_chunks": 2, "microbatches": 2}
-    jaxpr = live(Program(cell(model, plan, seq_len=8192, batch_size=2)).traced.jaxpr)
+    jaxpr = live(WorkloadStep(cell(model, plan, seq_len=8192, batch_size=2)).traced.jaxpr)
     sizes = [getattr(var.aval, "size", 0) for one in equations(jaxpr) for var in one.outvars]
     assert max(sizes) < 4096 * 262144 / 8
 
@@ -174,7 +174,9 @@ def test_weights_that_are_only_stored_in_16_bits_do_not_loosen_the_gradients_che
     model = TINY_LLAMA | {"lora_rank": 2, "frozen_dtype": "int8"}
     for dtype in ("float32", "bfloat16"):
         one = cell(model, policy, seq_len=8, dtype=dtype, devices=2, sharding="fsdp")
-        assert ("bfloat16" in dtypes_in(live(Program(one).traced.jaxpr))) == (dtype == "bfloat16")
+        assert ("bfloat16" in dtypes_in(live(WorkloadStep(one).traced.jaxpr))) == (
+            dtype == "bfloat16"
+        )
 
 
 def test_the_cpus_product_has_the_gradients_of_a_matmul():

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import rematlab
-from rematlab.analysis.program import Program
-from rematlab.analysis.residuals import Parts
+from rematlab.cells.residuals import Parts
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.measure.gradients import check_gradients
 from tests.helpers import ROOT, analysis, cell, distance
 from tests.helpers import rematlab as command
@@ -42,14 +42,14 @@ def test_each_framework_gets_the_plain_steps_gradient(name, plan, settings, has_
 
 
 def test_the_workload_is_the_users_own_function():
-    program = Program(example("in_jax"))
+    program = WorkloadStep(example("in_jax"))
     state, batch = program.inputs()
     table, layers = state.params["outer"]["table"], state.params["stacks"][0]
     x = table[batch["tokens"]]
     for up, down in zip(layers["up"], layers["down"], strict=True):
         x += jax.nn.gelu(x @ up) @ down
     chances = jnp.take_along_axis(jax.nn.log_softmax(x @ table.T), batch["targets"][..., None], -1)
-    assert distance(program.step(state, batch)[1]["loss"], -chances.mean()) < 1e-5
+    assert distance(program.train_step(state, batch)[1]["loss"], -chances.mean()) < 1e-5
 
 
 def test_frozen_parameters_have_no_gradient_and_no_optimizer_state():
@@ -61,7 +61,7 @@ def test_frozen_parameters_have_no_gradient_and_no_optimizer_state():
 
 
 def test_matmuls_without_names_are_chosen_by_number():
-    program = Program(example("in_jax", {"name": "a", "save": "dot_0"}))
+    program = WorkloadStep(example("in_jax", {"name": "a", "save": "dot_0"}))
     parts = Parts(program)
     assert parts.names() == ["dot_0", "dot_1"]
     saved = {r["name"]: r["shape"] for r in parts.saved(program.cell.plan) if "stack" in r["part"]}

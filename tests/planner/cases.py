@@ -7,10 +7,10 @@ import random
 
 from rematlab import Plan
 from rematlab.analysis.compiler import peak_bytes
-from rematlab.analysis.program import Program
-from rematlab.planner.search import Proposal
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.space import Family, point_of
 from rematlab.planner.workload_search import WorkloadSearch
+from rematlab.search.loop import Proposal
 from tests.helpers import TINY, TINY_LLAMA, cell, compiled_memory
 
 
@@ -48,7 +48,7 @@ class Remembering(WorkloadSearch):
     """Counts every compile, and spares the time of those that it has done before."""
 
     def __init__(self, one):
-        super().__init__(Program(one), quiet, measure=False)
+        super().__init__(WorkloadStep(one), quiet, measure=False)
         self._done = {}
 
     def compile(self, proposal):

@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 from rematlab import Plan
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner import timing
 from rematlab.planner.costs import CostModel
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.helpers import cell
 
 MLP = {"name": "mlp", "width": 64, "layers": 2, "dropout": 0}
@@ -15,7 +15,7 @@ WEIGHT_BYTES = 4 * (2 * 3 * 64**2 + 64**2 + 64)
 
 
 def network_s(one):
-    program = Program(one)
+    program = WorkloadStep(one)
     with program.tracing():
         return CostModel(program, measure=False).frame(Plan()).base.network_s
 

@@ -8,18 +8,18 @@ import pytest
 
 import rematlab
 from rematlab import InputError, NothingFits, Plan, Unsupported
-from rematlab.analysis.estimate.step import abstract_model, abstract_program
+from rematlab.cells.estimate.step import abstract_model, abstract_step
 from rematlab.planner.layouts import proof
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.space import device_counts, layouts_of
-from rematlab.planner.limits import NO_LIMITS
 from rematlab.planner.workload_search import WorkloadSearch
+from rematlab.search.limits import NO_LIMITS
 from tests import helpers
-from tests.cut.test_checkpoint import arguments, scanned
-from tests.cut.test_jit import step_of
 from tests.helpers import TINY_LLAMA, cell
 from tests.loop.runs import config_of, start
 from tests.planner.cases import quiet
+from tests.remat.cut.test_checkpoint import arguments, scanned
+from tests.test_jit import step_of
 
 WIDE = {"name": "wide", "base": "mlp", "width": 512, "layers": 4, "dropout": 0}
 # Three matrices a layer, each in float32 with two moments.
@@ -57,7 +57,7 @@ def test_a_budget_under_the_whole_state_gets_split_weights():
 def test_the_count_grows_until_the_state_fits(share, least):
     one = cell(WIDE, devices="auto", memory_limit=int(share * WIDE_STATE), **ON_TPUS)
     plan = proof.estimated_plan(one, quiet)
-    assert Estimate.of(abstract_program(one.under(plan))).fits(one.memory_limit)
+    assert Estimate.of(abstract_step(one.under(plan))).fits(one.memory_limit)
     # This small model only loses by more devices.
     assert least <= plan.layout.devices <= 4 * least
 
@@ -112,7 +112,7 @@ def test_the_fewest_devices_are_compiled_beside_the_best_and_count_among_the_six
         traced = SimpleNamespace(cell=one, lower=lambda: traced)
         return SimpleNamespace(traced=traced)
 
-    monkeypatch.setattr(proof, "Program", program)
+    monkeypatch.setattr(proof, "WorkloadStep", program)
     monkeypatch.setattr(proof, "compile_traced", compile_)
     monkeypatch.setattr(proof, "compile_lowered", compile_)
     monkeypatch.setattr(proof, "embedded_bytes", lambda _: 0)
@@ -139,7 +139,7 @@ def test_a_layout_that_cannot_run_the_policy_hides_none_that_can():
 )
 @pytest.mark.slow
 def test_no_plan_offloads_from_a_loop_or_a_branch(options, chunks, enclosed):
-    program = abstract_program(cell(TINY_LLAMA | options, target="h100", seq_len=64, batch_size=1))
+    program = abstract_step(cell(TINY_LLAMA | options, target="h100", seq_len=64, batch_size=1))
     search = WorkloadSearch(program, quiet, measure=False)
     families = [one for one in search.families if one.frame.plan.mlp_chunks == chunks]
     plans = [family.plan(point) for family in families for point in family.points]

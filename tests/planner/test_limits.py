@@ -11,24 +11,25 @@ import pytest
 from typer.testing import CliRunner
 
 import rematlab
-from rematlab.analysis import heartbeat, host_budget
-from rematlab.analysis.cell import verdict
+from rematlab import progress as heartbeat
+from rematlab.analysis import host_budget
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.program import Program
+from rematlab.cells.analysis import verdict
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.cli.app import app
-from rematlab.jaxprs import equations, size_bytes
+from rematlab.ir.jaxprs import equations, size_bytes
 from rematlab.planner import planning
-from rematlab.planner.limits import Limits
-from rematlab.planner.notes import compiled_warnings, with_notes
-from rematlab.planner.planned import Planned
-from rematlab.planner.search import Proposal
+from rematlab.planner.notes import with_notes
 from rematlab.planner.workload_search import WorkloadSearch
+from rematlab.search.limits import Limits
+from rematlab.search.loop import Proposal
+from rematlab.search.planned import Planned, compiled_warnings
 from rematlab.spec.target import resolve_target
-from tests.analysis.test_targets import need
-from tests.cut.test_checkpoint import arguments, scanned
-from tests.cut.test_jit import step_of
+from tests.cells.test_targets import need
 from tests.helpers import TINY_LLAMA, cell
 from tests.planner.cases import quiet
+from tests.remat.cut.test_checkpoint import arguments, scanned
+from tests.test_jit import step_of
 
 MIB = 2**20
 MLP = {"name": "mlp", "width": 32, "layers": 8, "dropout": 0}
@@ -59,7 +60,7 @@ def host(monkeypatch):
         monkeypatch.setattr(f"rematlab.planner.{module}.has_host_memory", lambda target: True)
     for module in ("analysis.host_budget", "planner.cut.search"):
         monkeypatch.setattr(f"rematlab.{module}.host_share_bytes", lambda *_: host.bytes)
-    monkeypatch.setattr("rematlab.planner.search.MAX_RACED_STEP_S", 0)
+    monkeypatch.setattr("rematlab.search.loop.MAX_RACED_STEP_S", 0)
     return host
 
 
@@ -99,7 +100,7 @@ def test_a_search_for_a_target_fills_a_small_host_and_no_more(monkeypatch):
 def test_a_workload_search_corrects_a_host_that_it_undercounted(host):
     one_input = 1021 * 32 * 4
     host.bytes, host.times = 8 * one_input, 2
-    search = WorkloadSearch(Program(cell(MLP, batch_size=1021)), quiet, measure=False)
+    search = WorkloadSearch(WorkloadStep(cell(MLP, batch_size=1021)), quiet, measure=False)
     whole = [f for f in search.families if f.frame.plan == rematlab.Plan()]
     (uniform,) = (family for family in whole if family.schedule == "uniform")
     trial = search.compile(Proposal(uniform, uniform.points[0]))
@@ -137,7 +138,7 @@ def test_a_step_offloads_what_its_host_holds_and_nothing_if_told_so(host):
 @pytest.mark.parametrize("limits", [Limits(offload=False), Limits(maxtext=True)])
 def test_a_space_holds_only_plans_within_the_limits(host, limits):
     one = cell(MLP, batch_size=1)
-    search = WorkloadSearch(Program(one), quiet, measure=False, limits=limits)
+    search = WorkloadSearch(WorkloadStep(one), quiet, measure=False, limits=limits)
     plans = [family.plan(point) for family in search.families for point in family.points]
     fields = {key for plan in plans for key in plan.model_dump(exclude_defaults=True)}
     if limits.maxtext:

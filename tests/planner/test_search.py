@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 import rematlab
 from rematlab import Plan
 from rematlab.analysis.compiler import peak_bytes
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner import planning
 from rematlab.planner.costs import CostModel
-from rematlab.planner.solver import Point, best_ranges, pareto, pareto_with_host
 from rematlab.planner.space import frame_fields
 from rematlab.planner.workload_search import WorkloadSearch
+from rematlab.search.solver import Cost, best_ranges, pareto, pareto_with_host
 from tests.helpers import TINY, cell, compiled_memory
 from tests.helpers import rematlab as command
 from tests.planner.cases import Remembering, quiet, real_peak, searched, shortfalls
 
 MLP = {"name": "mlp", "width": 32, "layers": 8}
-costs = st.builds(Point, st.integers(0, 9), st.integers(0, 9), st.none(), st.integers(0, 3))
+costs = st.builds(Cost, st.integers(0, 9), st.integers(0, 9), st.none(), st.integers(0, 3))
 
 
 @given(
@@ -34,7 +34,7 @@ def test_the_solver_finds_every_optimum_that_fits_the_host(table, ranges, host_b
         return sum(getattr(table[option][layer], field) for layer, option in enumerate(options))
 
     every = [
-        Point(total(options, "bytes"), total(options, "seconds"))
+        Cost(total(options, "bytes"), total(options, "seconds"))
         for options in itertools.product(range(len(table)), repeat=5)
         if len(list(itertools.groupby(options))) <= ranges
         and total(options, "host_bytes") <= host_bytes
@@ -42,7 +42,7 @@ def test_the_solver_finds_every_optimum_that_fits_the_host(table, ranges, host_b
     found = best_ranges(table, ranges, host_bytes)
     assert [point[:2] for point in found] == [point[:2] for point in pareto(every)]
     for point in found:
-        options = [option for option, count in point.what for _ in range(count)]
+        options = [option for option, count in point.choice for _ in range(count)]
         assert total(options, "bytes") == point.bytes
         assert total(options, "host_bytes") == point.host_bytes
 
@@ -65,7 +65,7 @@ def test_a_returned_plan_fits_when_compiled_anew():
 
 def test_a_short_sequence_may_be_chunked_as_minimum_memory_does():
     for model, seq_len, counts in ((TINY, 8, [1, 4]), (TINY, 3, [1]), (MLP, 8, [1])):
-        program = Program(cell(model, batch_size=1, seq_len=seq_len))
+        program = WorkloadStep(cell(model, batch_size=1, seq_len=seq_len))
         with program.tracing():
             assert frame_fields(CostModel(program, measure=False), True)["mlp_chunks"] == counts
 
@@ -150,6 +150,6 @@ def test_a_model_with_a_while_loop_and_a_ragged_matmul_gets_a_plan_and_no_estima
         head=lambda outer, x, batch, ctx: ((x**2).sum(), x.size),
         sample_batch=lambda key, size: jnp.ones((size, 4)),
     )
-    monkeypatch.setattr("rematlab.planner.search.MAX_RACED_STEP_S", 0)
+    monkeypatch.setattr("rematlab.search.loop.MAX_RACED_STEP_S", 0)
     found = rematlab.plan(workload, "1MiB", batch_size=2)
     assert found.peak_bytes < 2**20 and found.estimated_step_s is None

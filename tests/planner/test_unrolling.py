@@ -6,14 +6,14 @@ import pytest
 
 import rematlab
 from rematlab import Plan
-from rematlab.analysis.estimate.row import estimated_row
-from rematlab.analysis.estimate.step import abstract_model, abstract_program
+from rematlab.cells.estimate.row import estimated_row
+from rematlab.cells.estimate.step import abstract_model, abstract_step
 from rematlab.planner.layouts import proof
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.unrolling import _estimates, unrolled
-from rematlab.planner.limits import NO_LIMITS, Limits
 from rematlab.planner.maxtext import plan_settings
-from tests.analysis.test_targets import need
+from rematlab.search.limits import NO_LIMITS, Limits
+from tests.cells.test_targets import need
 from tests.helpers import TINY_LLAMA, cell
 from tests.planner.cases import quiet
 
@@ -26,7 +26,7 @@ NARROW = {"batch_size": 4, "seq_len": 128, "kernels": "fused_attention", "target
 def solved(plan=NAMES, model=TINY_LLAMA, limits=NO_LIMITS, policy="auto", budget=2**40, **settings):
     one = cell(model, policy, **NARROW | settings)
     option = Option(one, abstract_model(one), limits, budget, is_streamed=False)
-    return option, Estimate.of(abstract_program(one.replace(plan=plan), option.workload))
+    return option, Estimate.of(abstract_step(one.replace(plan=plan), option.workload))
 
 
 @pytest.fixture(scope="module")

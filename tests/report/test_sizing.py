@@ -4,17 +4,18 @@ import pytest
 import yaml
 
 from rematlab import read_summary
+from rematlab.measure import confirm
 from rematlab.report.sizing import front
 from rematlab.results import files
 from rematlab.results.cost import cost_columns
 from rematlab.results.runs import read_run
 from rematlab.results.sizing import sizings, training_config
 from rematlab.results.store import write_record
+from rematlab.runtime.files import names_in
 from rematlab.spec.config import Source
 from rematlab.spec.pricing import Pricing
 from rematlab.spec.training import load_training
-from rematlab.stages import confirm
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.flow.test_estimating import grid_of, prepare
 from tests.helpers import TINY_LLAMA, grid, made_up_row, rematlab
 from tests.report.test_page import HOSTILE, browser, open_report  # noqa: F401
@@ -70,7 +71,7 @@ def test_the_page_opens_with_both_picks(browser, tmp_path):  # noqa: F811
     assert page.locator("h3").all_inner_texts() == ["Cheapest: 8 × h100", "Quickest: 16 × b200"]
     assert page.locator("#answer strong").inner_text() == HOSTILE
     assert page.locator("#ways tbody tr").count() == 4
-    assert files.names_in(tmp_path / "figures") >= {"cost.png", "time_parts.png"}
+    assert names_in(tmp_path / "figures") >= {"cost.png", "time_parts.png"}
 
 
 def test_a_pick_that_the_compiler_refutes_gives_way_to_the_next(tmp_path, monkeypatch):
@@ -105,7 +106,7 @@ def test_a_refuted_plan_is_not_recommended_when_the_new_search_fails(tmp_path, m
     def worker(stage, entries, job):
         write_record(entries[0].record, [next(failures) | {"reason": stage.name}])
 
-    monkeypatch.setattr("rematlab.stages.supervisor.run_worker", worker)
+    monkeypatch.setattr("rematlab.measure.supervisor.run_worker", worker)
     list(confirm.confirm(tmp_path, None))
     (row,) = read_run(tmp_path)["summary"].to_pylist()
     assert (row["status"], row["train_hours"]) == ("timeout", None)

@@ -7,8 +7,8 @@ from rematlab import InputError, read_summary
 from rematlab.results import schema
 from rematlab.results.cell_row import CellFiles
 from rematlab.results.collect import collect, tables_of
-from rematlab.results.files import replacing
 from rematlab.results.store import read_table, to_table, write_rows
+from rematlab.runtime.files import replacing
 from tests.helpers import ROOT, cell
 
 COMPILED = {"status": "compiled", "device_kind": "NVIDIA H200", "model_flops": 989e12}

@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from rematlab import InputError
-from rematlab.stages import attempt, outcome
-from rematlab.stages.table import COMPILE
+from rematlab.measure import attempt, outcome
+from rematlab.measure.stage_table import COMPILE
 from tests.helpers import cell
 
 Xla = jax.errors.JaxRuntimeError

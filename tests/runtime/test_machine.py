@@ -12,11 +12,10 @@ import pytest
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 import rematlab
-from rematlab import InputError, Unsupported
-from rematlab.analysis import environment
+from rematlab import InputError, Unsupported, ranks
+from rematlab.cells import environment
+from rematlab.measure.stages import compile as compile_stage
 from rematlab.runtime import accelerators, host, network, process
-from rematlab.stages.work import compile as compile_stage
-from rematlab.train import ranks
 from tests.helpers import ROOT, cell
 
 PINNED = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"

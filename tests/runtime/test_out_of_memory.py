@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import pytest
 
 import rematlab
-from rematlab.analysis.cell import PlainStep
 from rematlab.analysis.compiler import compile_traced
+from rematlab.cells.analysis import PlainStep
 from rematlab.measure import gradients, memory
-from rematlab.measure.turns import Runnable
+from rematlab.measure.attempt import _as_result
 from rematlab.planner.timing import block_run
 from rematlab.runtime.exhaustion import is_out_of_memory
-from rematlab.runtime.xla_log import without_size_lines
-from rematlab.stages.attempt import _as_result
-from tests.analysis.test_targets import need
+from rematlab.turns import Runnable
+from rematlab.upstream.xla_log import without_size_lines
+from tests.cells.test_targets import need
 from tests.helpers import cell, python
 
 XlaError = jax.errors.JaxRuntimeError
@@ -175,7 +175,7 @@ def test_xlas_lines_about_size_do_not_reach_the_terminal(capfd):
 
 def test_the_last_words_of_a_compiler_that_dies_do():
     script = (
-        "import os; from rematlab.runtime.xla_log import without_size_lines\n"
+        "import os; from rematlab.upstream.xla_log import without_size_lines\n"
         "with without_size_lines(): os.write(2, b'Check failed'); os._exit(134)"
     )
     assert "Check failed" in python("-c", script, check=False).stderr

@@ -10,12 +10,12 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
-from rematlab.analysis import any_program, environment
-from rematlab.analysis.program import Program
-from rematlab.planner.budget import budget_of
+from rematlab.cells import environment, steps
+from rematlab.cells.environment import budget_of
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.units import parse_bytes
 from rematlab.verify.checks.entry import Measured, entry_for
-from tests.analysis.test_targets import need
+from tests.cells.test_targets import need
 from tests.helpers import cell
 from tests.verify.stand_ins import device_of
 
@@ -76,7 +76,7 @@ def test_a_higher_limit_is_met_only_by_a_pool_that_grows(grows):
 
 @pytest.mark.parametrize(
     ("fraction", "devices_for"),
-    [(0.5, any_program._devices), (0.95, lambda one: Program(one).step._mesh.devices.flat)],
+    [(0.5, steps._devices), (0.95, lambda one: WorkloadStep(one).train_step._mesh.devices.flat)],
     ids=["a user's step", "our own"],
 )
 def test_the_compiler_for_an_absent_gpu_has_the_limit_of_the_real_pool(

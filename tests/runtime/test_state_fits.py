@@ -12,11 +12,11 @@ from orbax.checkpoint._src.serialization import replica_slices
 
 import rematlab
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.loop import checkpoints, fit
-from rematlab.measure.turns import SharedState, in_turns
 from rematlab.train import first_state
-from tests.analysis.test_targets import need
+from rematlab.turns import SharedState, in_turns
+from tests.cells.test_targets import need
 from tests.helpers import cell, flat
 
 LAYERS, WIDTH = 6, 8
@@ -123,8 +123,8 @@ def on_h100(model, policy, **settings):
 def test_making_the_state_needs_no_more_of_an_h100_than_the_step(model, policy, settings):
     need("h100")
     shape = {"seq_len": 16, "per_device_batch_size": 1, "dtype": "bfloat16"}
-    program = Program(cell(model, policy, target="h100", **shape, **settings))
-    step, seed = program.step, np.uint32(0)
+    program = WorkloadStep(cell(model, policy, target="h100", **shape, **settings))
+    step, seed = program.train_step, np.uint32(0)
     if policy == "streamed":
         making = compile_traced(step.complete.trace(seed, step.state_shapes.params))
     else:

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from rematlab import InputError, Unsupported
-from rematlab.analysis.caveats import target_warnings
+from rematlab.cells.caveats import target_warnings
 from rematlab.spec.cell import Cell
 from rematlab.spec.chips import CHIPS
 from rematlab.spec.target import resolve_target

@@ -11,7 +11,7 @@ import pytest
 
 import rematlab
 from rematlab import Plan, Positionwise, Unsupported
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.workload_search import WorkloadSearch
 from rematlab.train.splits import Split
 from tests.helpers import ROOT, TINY, cell, distance, python
@@ -143,7 +143,7 @@ def test_a_head_must_give_sums(head, by_example, by_position):
 
 @pytest.mark.parametrize("name", ["in_jax", "in_linen", "in_nnx", "in_equinox"])
 def test_the_examples_are_proven(name):
-    conditions = Program(cell(f"{ROOT}/examples/models/{name}.py", seq_len=8)).conditions
+    conditions = WorkloadStep(cell(f"{ROOT}/examples/models/{name}.py", seq_len=8)).conditions
     by_example, *by_position = (conditions.doubt(split, 2) for split in Split)
     assert by_position == [None] * 2
     assert "an NNX stream" in by_example if name in ("in_linen", "in_nnx") else by_example is None
@@ -351,7 +351,7 @@ def test_loss_chunks_name_what_allows_them():
 
 def searched(one, model=None):
     said = []
-    search = WorkloadSearch(Program(one, model), said.append, measure=False)
+    search = WorkloadSearch(WorkloadStep(one, model), said.append, measure=False)
     return [family.plan(family.points[0]) for family in search.families], " ".join(said)
 
 

@@ -8,12 +8,12 @@ import optax
 import pytest
 
 from rematlab import InputError, Plan, Unsupported, make_step, make_workload
-from rematlab.analysis.cell import state_row
 from rematlab.analysis.collectives import transfers
 from rematlab.analysis.hlo import Module
-from rematlab.analysis.program import Program
-from rematlab.analysis.residuals import Parts
-from tests.analysis.test_targets import need
+from rematlab.cells.analysis import state_row
+from rematlab.cells.residuals import Parts
+from rematlab.cells.workload_step import WorkloadStep
+from tests.cells.test_targets import need
 from tests.helpers import TINY_LLAMA, cell, distance, python
 from tests.train.draws import drawn_weights
 
@@ -54,7 +54,8 @@ def test_no_token_is_dropped_when_all_choose_the_experts_of_one_device():
 def test_each_device_stores_only_its_experts():
     model = EXPERTS | {"expert_mlp": 1024}
     whole, split = (
-        state_row(Program(cell(model, devices=4, expert_parallel=n)))["param_bytes"] for n in (1, 4)
+        state_row(WorkloadStep(cell(model, devices=4, expert_parallel=n)))["param_bytes"]
+        for n in (1, 4)
     )
     # Three of four experts, each with three matrices of float32.
     assert whole - split == 3 * 3 * 16 * 1024 * 4
@@ -70,7 +71,7 @@ def test_each_device_stores_only_its_experts():
 )
 def test_saved_tensors_are_listed_as_one_device_holds_them(where, shapes):
     policy = {"name": "mine", "save": ["mlp_in"]}
-    program = Program(cell(TINY_LLAMA, policy, devices=4, batch_size=4, seq_len=16, **where))
+    program = WorkloadStep(cell(TINY_LLAMA, policy, devices=4, batch_size=4, seq_len=16, **where))
     with program.tracing():
         rows = {row["name"]: row["shape"] for row in Parts(program).saved(program.cell.plan)}
     assert (rows["block_input"], rows["mlp_in"]) == shapes
@@ -90,7 +91,7 @@ def test_saved_tensors_are_listed_as_one_device_holds_them(where, shapes):
 )
 def test_a_layout_that_cannot_run_is_refused_by_name(model, where, message):
     with pytest.raises(Unsupported, match=message):
-        _ = Program(cell(model, devices=4, **where)).traced
+        _ = WorkloadStep(cell(model, devices=4, **where)).traced
 
 
 def test_a_step_takes_its_layout_from_the_plan():
@@ -107,7 +108,7 @@ def test_hsdp_sends_only_its_shard_across_hosts():
     need("h100")
     model = TINY_LLAMA | {"layers": 2, "width": 256, "mlp": 512, "vocab": 2048, "dropout": 0}
     where = {"target": "h100", "devices": 16, "batch_size": 16, "sharding": "hsdp"}
-    program = Program(cell(model, seq_len=8, **where))
+    program = WorkloadStep(cell(model, seq_len=8, **where))
     sent = transfers(Module(program.traced.lower().compile().as_text()), 16)
     across = sum(one.bytes for one in sent if len({device // 8 for device in one.group}) > 1)
     # Between two hosts, a ring sends half of a shard and gets the other half's sum.

@@ -2,9 +2,9 @@ import jax
 import pytest
 
 from rematlab import Plan, Unsupported, make_workload
-from rematlab.analysis.cell import state_row
 from rematlab.analysis.collectives import first_group
-from rematlab.analysis.program import Program
+from rematlab.cells.analysis import state_row
+from rematlab.cells.workload_step import WorkloadStep
 from tests.helpers import TINY, TINY_LLAMA, cell, distance
 from tests.train.draws import train
 
@@ -33,7 +33,7 @@ def test_every_sharding_trains_as_one_device_does(plain, where, plan):
 
 def test_fsdp_divides_the_state_and_moves_no_activations():
     settings = {"devices": 4, "optimizer": "adamw", "seq_len": 16}
-    whole, split = (Program(cell(TINY_LLAMA, sharding=s, **settings)) for s in ("dp", "fsdp"))
+    whole, split = (WorkloadStep(cell(TINY_LLAMA, sharding=s, **settings)) for s in ("dp", "fsdp"))
     for column in ("param_bytes", "optimizer_bytes"):
         assert state_row(split)[column] == pytest.approx(state_row(whole)[column] / 4, rel=0.02)
     compiled = split.traced.lower().compile()
@@ -45,7 +45,7 @@ def test_fsdp_divides_the_state_and_moves_no_activations():
 
 def test_heads_that_do_not_divide_are_refused():
     with pytest.raises(Unsupported, match="4 does not divide the model's heads axis of 2"):
-        Program(cell(TINY, devices=4, sharding="fsdp_tp", tensor_parallel=4))
+        WorkloadStep(cell(TINY, devices=4, sharding="fsdp_tp", tensor_parallel=4))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from rematlab import Context, Plan, Stack, Unsupported, Workload, dropout, make_step, make_workload
-from rematlab.jaxprs import equations
+from rematlab.ir.jaxprs import equations
 from tests.helpers import TINY, cell, compiled_memory, distance, flat
 from tests.train.draws import draw, draw_parts, errors, train
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rematlab.results.display import as_text
+from rematlab.display import as_text
 from rematlab.spec.chips import CHIPS
 from rematlab.verify.checks import cells, peaks, predictions
 from rematlab.verify.checks.entry import target_of

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from rematlab.analysis.environment import capacity_bytes
 from rematlab.analysis.roofline import rates_of
-from rematlab.results.display import as_text
+from rematlab.cells.environment import capacity_bytes
+from rematlab.display import as_text
 from rematlab.spec.chips import CHIPS
 from rematlab.spec.config import Source, load_config
 from rematlab.verify.checks import rates

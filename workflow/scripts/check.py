@@ -1,5 +1,5 @@
 """The rule check."""
 
-from rematlab.stages import job, table
+from rematlab.measure import job, stage_table
 
-job.main(table.CHECK)
+job.main(stage_table.CHECK)

@@ -1,5 +1,5 @@
 """The rule compile."""
 
-from rematlab.stages import job, table
+from rematlab.measure import job, stage_table
 
-job.main(table.COMPILE)
+job.main(stage_table.COMPILE)

@@ -1,5 +1,5 @@
 """The rule confirm."""
 
-from rematlab.stages import job
+from rematlab.measure import job
 
 job.confirm_main()

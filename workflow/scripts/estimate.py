@@ -1,5 +1,5 @@
 """The rule estimate."""
 
-from rematlab.stages import job, table
+from rematlab.measure import job, stage_table
 
-job.main(table.ESTIMATE)
+job.main(stage_table.ESTIMATE)

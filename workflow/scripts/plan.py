@@ -1,5 +1,5 @@
 """The rule plan."""
 
-from rematlab.stages import job, table
+from rematlab.measure import job, stage_table
 
-job.main(table.PLAN)
+job.main(stage_table.PLAN)

@@ -1,5 +1,5 @@
 """The rule time."""
 
-from rematlab.stages import job, table
+from rematlab.measure import job, stage_table
 
-job.main(table.TIME)
+job.main(stage_table.TIME)

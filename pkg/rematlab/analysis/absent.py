@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding, make_single_device_sharding
 
-from rematlab.jaxprs import equations
+from rematlab.ir.jaxprs import equations
 from rematlab.runtime import host
 from rematlab.spec.chips import Gpu, Tpu
 from rematlab.spec.errors import InputError, Unsupported

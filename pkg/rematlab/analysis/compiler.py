@@ -9,15 +9,16 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 import jax
+from jax.core import ShapedArray
 
 from rematlab.analysis.absent import yielding_to_step
 from rematlab.analysis.offloading import CANNOT_OFFLOAD
-from rematlab.jaxprs import closed_over_bytes
+from rematlab.ir.jaxprs import array_bytes, closed_over_bytes, equations
 from rematlab.runtime import host
 from rematlab.runtime.exhaustion import is_out_of_memory, memory_reason
-from rematlab.runtime.xla_log import without_size_lines
 from rematlab.spec.errors import NothingFits, Unsupported
 from rematlab.spec.units import format_bytes
+from rematlab.upstream.xla_log import without_size_lines
 
 _SIZE = r"([\d.]+)([KMGT]?)"
 _NEEDED = re.compile(rf"(?:Used|HLO temporaries \(|Total hbm usage >=|Allocation \(size=) ?{_SIZE}")
@@ -190,3 +191,21 @@ def compile_lowered(
         # Its time would not be the step's, and a plain `jax.jit` of the step would fail.
         return Compiled(peak_bytes(stats), seconds, refusal=refusal)
     return Compiled(peak_bytes(stats), seconds, executable, stats)
+
+
+MAX_TENSOR_BYTES = 2**53
+
+
+def check_sizes(traced: jax.stages.Traced) -> None:
+    """Refuse a program whose sizes would overflow the compiler's 64-bit sums, and abort it."""
+    jaxpr = traced.jaxpr.jaxpr
+    made = (var for equation in equations(jaxpr) for var in equation.outvars)
+    for tensor in (var.aval for var in (*jaxpr.invars, *made)):
+        if isinstance(tensor, ShapedArray) and array_bytes(tensor) > MAX_TENSOR_BYTES:
+            raise Unsupported(
+                f"the step has a tensor of shape {list(tensor.shape)}, over the limit of "
+                f"{format_bytes(MAX_TENSOR_BYTES)}. Lower batch_size, seq_len or the model's sizes"
+            )
+
+
+XLA_RECOMPUTES = "XLA recomputes more than the plan says, which FLOPs and estimates leave out"

@@ -11,11 +11,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from rematlab.analysis.callers import Frame, frames_of, line_of, module_of, stack_of
-from rematlab.analysis.flops import Uncountable, equation_flops, manual_devices
-from rematlab.analysis.residuals import name_and_source, tensor_row
-from rematlab.jaxprs import (
-    CALLS,
-    WRAPPERS,
+from rematlab.analysis.tensors import name_and_source, tensor_row
+from rematlab.ir.flops import Uncountable, equation_flops, manual_devices
+from rematlab.ir.jaxprs import (
     Atom,
     array_bytes,
     bodies,
@@ -24,7 +22,8 @@ from rematlab.jaxprs import (
     size_bytes,
     type_of,
 )
-from rematlab.results.store import Row
+from rematlab.ir.primitives import CALLS, WRAPPERS
+from rematlab.spec.values import Row
 
 
 class Phase(enum.Enum):

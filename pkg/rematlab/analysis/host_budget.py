@@ -5,12 +5,12 @@ import os
 import jax
 import psutil
 
+from rematlab import ranks
 from rematlab.analysis.compiler import Compiled
 from rematlab.runtime import host
 from rematlab.spec.cell import Cell
 from rematlab.spec.target import Target
 from rematlab.spec.units import format_bytes
-from rematlab.train import ranks
 
 # The share of a host's memory that is left to the system, the compiler and the input pipeline.
 HOST_RESERVE = 0.1

@@ -9,26 +9,22 @@ import numpy as np
 
 from rematlab.analysis.absent import shape_of
 from rematlab.analysis.by_hand import Wrap
-from rematlab.analysis.cell import XLA_RECOMPUTES
-from rematlab.analysis.cell_facts import facts_of
-from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.environment import device_capacity
-from rematlab.analysis.heartbeat import heartbeat
+from rematlab.analysis.capacity import device_capacity
+from rematlab.analysis.compiler import XLA_RECOMPUTES, Compiled, compile_traced
+from rematlab.analysis.function_step import Call
 from rematlab.analysis.hlo import Module
 from rematlab.analysis.jittable import Jittable
+from rematlab.analysis.modules import by_line, by_module
+from rematlab.analysis.saved_text import advice_blocks, tensor_blocks
 from rematlab.analysis.step_reading import StepReading
-from rematlab.analysis.user_step import UserStep
+from rematlab.display import Block, Shown, Table
+from rematlab.progress import heartbeat
 from rematlab.remat.cut.objects import NnxObjects
-from rematlab.results.cell_text import advice_blocks, cell_blocks, tensor_blocks
-from rematlab.results.display import Block, Shown, Table
-from rematlab.results.modules import by_line, by_module
-from rematlab.results.store import Row
-from rematlab.spec.cell import Cell
-from rematlab.spec.config import one_cell
 from rematlab.spec.errors import InputError, NothingFits
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import resolve_target
-from rematlab.spec.units import budget_bytes, count_of, format_bytes
+from rematlab.spec.units import count_of, format_bytes
+from rematlab.spec.values import Row
 from rematlab.workload import Tree
 
 MAX_PRINTED = 10
@@ -79,23 +75,6 @@ class Inspection(Shown):
         return self._shown
 
 
-def _of_cell(cell: Cell) -> Inspection:
-    facts = facts_of(cell)
-    columns = ("temp_bytes", "host_bytes", "budget_bytes", "argument_bytes", "gradient_bytes")
-    return Inspection(
-        facts["device_kind"],
-        facts["peak_bytes"],
-        flops=facts.get("executed_flops"),
-        saved=facts.get("saved", []),
-        fits=facts["status"] == "compiled",
-        by_hand=facts.get("by_hand", []),
-        warnings=facts["warnings"].split(" | ") if facts["warnings"] else [],
-        substituted=facts.get("substituted"),
-        _shown=cell_blocks(cell, facts),
-        **{name: facts.get(name) for name in columns},
-    )
-
-
 def _parts(compiled: Compiled, gradient_bytes: int, saved: list[Row], devices: int) -> Table:
     counted = "counted" + (f", on all {count_of(devices, 'device')}" if devices > 1 else "")
     parts: list[tuple[str, int | None, str]] = []
@@ -137,7 +116,7 @@ def _plan_for(function: Any, shapes: tuple[Tree, ...], target: str | dict[str, A
         return error.plan
 
 
-def _of_function(
+def inspect_function(
     function: Callable[..., Tree],
     shapes: tuple[Tree, ...],
     target: str | dict[str, Any],
@@ -146,7 +125,7 @@ def _of_function(
     hardware = resolve_target(target)
     if hardware and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(shapes)):
         raise InputError("shapes: holds no array to place on the target. Pass at least one")
-    attempt = UserStep.of(function, shapes, hardware).under(_plan_for(function, shapes, target))
+    attempt = Call.of(function, shapes, hardware).under(_plan_for(function, shapes, target))
     with heartbeat("compiling"):
         compiled, reading = compile_traced(attempt.traced), StepReading(attempt.traced)
     devices, kind = attempt.placement.devices, (hardware or jax.local_devices()[0]).device_kind
@@ -189,39 +168,3 @@ def _of_function(
         substituted=reading.substituted,
         _shown=shown,
     )
-
-
-def inspect(
-    function: Callable[..., Any] | str | dict[str, Any],
-    *shapes: Any,
-    target: str | dict[str, Any] = "local",
-    budget: str | int | None = None,
-    **settings: Any,
-) -> Inspection:
-    """Compile a train step, any jittable function, or a model, without running it.
-
-    Args:
-        function: If it is jitted already, by JAX, NNX, Equinox or rematlab, its donation and static
-            arguments are kept. Without donation the old and the new state both count. It may also
-            be a model as in a config.
-        shapes: A function's arguments, as arrays or `jax.ShapeDtypeStruct`. Shardings are kept.
-        target: As in a config. A function with a mesh of its own must use `target_devices`.
-        budget: Per device, for the verdict. By default, what JAX may use of the device.
-        settings: For a model, its `policy` and one value each for a config's settings.
-
-    >>> import jax.numpy as jnp
-    >>> loss = lambda w, x: jnp.tanh(x @ w).sum()
-    >>> inspect(jax.grad(loss), jnp.ones((8, 8)), jax.ShapeDtypeStruct((100, 8), "float32")).flops
-    25600.0
-    """
-    limit = budget_bytes(budget)
-    if callable(function):
-        if settings:
-            raise InputError(f"{min(settings)}: is a setting of a model. A function takes none")
-        return _of_function(function, shapes, target, limit)
-    if shapes:
-        raise InputError("shapes: a model takes none. Give settings, such as batch_size=8")
-    policy = settings.pop("policy", "full")
-    policy = policy.to_dict() if isinstance(policy, Plan) else policy
-    settings |= {"target": target} | ({"memory_limit": limit} if limit else {})
-    return _of_cell(one_cell("inspect", function, policy, settings))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from rematlab.jaxprs import Atom, bodies, scan_counts
+from rematlab.ir.jaxprs import Atom, bodies, scan_counts
 from rematlab.spec.errors import Unsupported
 
 CANNOT_OFFLOAD = (

@@ -65,7 +65,7 @@ def _side_by_side(first_s: float, second_s: float, exposed: float) -> float:
     return max(first_s, second_s) + exposed * min(first_s, second_s)
 
 
-class Busy(NamedTuple):
+class ResourceTimes(NamedTuple):
     """The seconds for which each of three resources, which can overlap, is in use."""
 
     compute_s: float
@@ -147,13 +147,17 @@ def ring_s(size: float, split: Split, cell: Cell, rates: Rates) -> float:
     return exchange_s(size, Route(split), cell, rates)
 
 
-def _busy(work: Work, rates: Rates, sending_s: Callable[[float, Route], float]) -> Busy:
+def _resource_times(
+    work: Work, rates: Rates, sending_s: Callable[[float, Route], float]
+) -> ResourceTimes:
     """For one trip. A loop within it counts as compute, with all that it could not overlap."""
     compute_s = sum(count * launch_s(launch, rates) for launch, count in work.launches.items())
     for loop in work.loops:
-        compute_s += loop.times * _busy(loop, rates, sending_s).overlapped(rates.shares.exposed)
+        compute_s += loop.times * _resource_times(loop, rates, sending_s).overlapped(
+            rates.shares.exposed
+        )
     network_s = sum(sending_s(size, route) for route, size in work.exchanged_bytes.items())
-    return Busy(compute_s, work.host_bytes / rates.host_bandwidth, network_s)
+    return ResourceTimes(compute_s, work.host_bytes / rates.host_bandwidth, network_s)
 
 
 def step_s(work: Work, cell: Cell, shares: Shares = FITTED, rates: Rates | None = None) -> float:
@@ -161,17 +165,17 @@ def step_s(work: Work, cell: Cell, shares: Shares = FITTED, rates: Rates | None 
     if rates is None:
         assert cell.target
         rates = rates_of(cell.target, cell.dtype, shares)
-    whole = _busy(work, rates, functools.partial(exchange_s, cell=cell, rates=rates))
+    whole = _resource_times(work, rates, functools.partial(exchange_s, cell=cell, rates=rates))
     return whole.overlapped(shares.exposed)
 
 
-def busy(jaxpr: Jaxpr, rates: Rates, *, at_least: bool = False) -> Busy:
+def resource_times(jaxpr: Jaxpr, rates: Rates, *, at_least: bool = False) -> ResourceTimes:
     """For a program on one device.
 
     With `at_least`, work that cannot be counted is left out, and raises nothing.
     """
     kernels = fused(graph_of(jaxpr, at_least=at_least), is_tpu=rates.is_tpu)
-    return _busy(work_of(kernels.program), rates, lambda size, route: 0)
+    return _resource_times(work_of(kernels.program), rates, lambda size, route: 0)
 
 
 def block_s(graph: Graph, cell: Cell, rates: Rates) -> float:
@@ -181,5 +185,5 @@ def block_s(graph: Graph, cell: Cell, rates: Rates) -> float:
         is_activation = route.is_all_to_all or {axis.name for axis in route.split} == {TENSOR}
         return exchange_s(size, route, cell, rates) if is_activation else 0
 
-    own = _busy(work_of(fused(graph, is_tpu=rates.is_tpu).program), rates, sending_s)
+    own = _resource_times(work_of(fused(graph, is_tpu=rates.is_tpu).program), rates, sending_s)
     return own._replace(host_s=0).step_s

@@ -6,12 +6,13 @@ from collections import Counter
 
 import jax
 from jax.core import ShapedArray
+from jax.extend.core import Jaxpr
 
 from rematlab.analysis.by_hand import Wrap, best_wraps
-from rematlab.analysis.flops import Uncountable, live, matmul_flops
 from rematlab.analysis.forward_pass import ForwardPass, Phase
-from rematlab.jaxprs import size_bytes, type_of
-from rematlab.models.kernels.stand_in import substituted
+from rematlab.ir.flops import Uncountable, live, matmul_flops
+from rematlab.ir.jaxprs import equations, size_bytes, type_of
+from rematlab.ir.scopes import STAND_IN_SCOPE
 from rematlab.spec.units import format_bytes
 
 # Of the state's bytes, so many may go undonated without a warning.
@@ -64,3 +65,12 @@ class StepReading:
             f"the state is not donated, so {format_bytes(twice_bytes)} of it is held twice; "
             "jit the step with donate_argnums"
         ]
+
+
+SUBSTITUTED = "blockwise attention in plain JAX, in place of cuDNN's"
+
+
+def substituted(jaxpr: Jaxpr) -> str | None:
+    """What a program has in place of a kernel that needs the device, if anything."""
+    scopes = (str(one.source_info.name_stack) for one in equations(jaxpr))
+    return SUBSTITUTED if any(STAND_IN_SCOPE in scope for scope in scopes) else None

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from rematlab.analysis.hlo import Instruction, Module
-from rematlab.results.store import Row
-from rematlab.train.fused import STATE_SCOPE
-from rematlab.train.passes import BACKWARD_SCOPE
+from rematlab.ir.scopes import BACKWARD_SCOPE, STATE_SCOPE
+from rematlab.spec.values import Row
 
 MAX_POINTS = 200
 # Their result is their operands' memory.

@@ -4,10 +4,10 @@ import json
 import sys
 
 from rematlab.cli.with_jax import jax_for
+from rematlab.display import as_text
 from rematlab.results.cell_row import settings_row
 from rematlab.results.cell_text import ignored_in
 from rematlab.results.cost import cost_columns
-from rematlab.results.display import as_text
 from rematlab.results.estimate_text import estimate_blocks
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
@@ -22,7 +22,7 @@ def estimate_cell(cell: Cell, pricing: Pricing, as_json: bool) -> None:
             f"--target: an estimate is for an accelerator. Name one: {', '.join(CHIPS)}"
         )
     with jax_for(cell):
-        from rematlab.analysis.estimate.row import estimated_row
+        from rematlab.cells.estimate.row import estimated_row
 
         plan = cell.plan
         if cell.needs_search:

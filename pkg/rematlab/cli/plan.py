@@ -12,10 +12,10 @@ import yaml
 from rematlab.cli.run import portable
 from rematlab.cli.terminal import print_table
 from rematlab.cli.with_jax import jax_for
-from rematlab.results import files
+from rematlab.display import as_text
 from rematlab.results.cell_text import assumed
-from rematlab.results.display import as_text
 from rematlab.results.ownership import Output
+from rematlab.runtime.files import names_in
 from rematlab.spec.config import DEFAULT_AXES, Source, load_config
 from rematlab.spec.errors import InputError
 from rematlab.spec.units import format_bytes
@@ -40,7 +40,7 @@ def _check_output(output: Path, question: str) -> None:
         raise InputError(f"-o: {output} must be a {'file' if output.is_dir() else 'folder'}")
     if question == "frontier":
         # How many plans there are is known only after the search.
-        plans = sorted(filter(_FRONTIER_PLAN.fullmatch, files.names_in(output)))
+        plans = sorted(filter(_FRONTIER_PLAN.fullmatch, names_in(output)))
         Output(output, "plan").check(["config.yaml", *plans])
     else:
         Output(output.parent, "plan").check([output.name])
@@ -83,11 +83,11 @@ def plan_cell(
         _check_output(output, question)
     open_settings = {"batch_size": "to be found"} if question == "largest_batch" else {}
     with jax_for(cell, "pooled"):
-        from rematlab.analysis.any_program import model_of, settings_not_taken
+        from rematlab.cells.steps import model_of, settings_not_taken
         from rematlab.planner import planning
-        from rematlab.planner.limits import Limits
         from rematlab.planner.notes import with_cost
-        from rematlab.planner.planned import answer_blocks, time_text
+        from rematlab.search.limits import Limits
+        from rematlab.search.planned import answer_blocks, time_text
 
         limits = Limits(offload, maxtext)
         limits.check(cell)

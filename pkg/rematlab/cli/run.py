@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from rematlab.flow.fingerprint import PACKAGE, digest
 from rematlab.results import files
 from rematlab.results.ownership import check_folder
+from rematlab.runtime.files import write_text
 from rematlab.spec.catalog import plan_path
 from rematlab.spec.config import Source, load_config
 from rematlab.spec.hub import is_hub_model, local_source
@@ -71,7 +72,7 @@ def run_grid(
     copy = folder / files.STATE / f"config-{digest(text)}.json"
     check_folder(copy.parent)
     if not copy.is_file() or copy.read_bytes() != text.encode():
-        files.write_text(copy, text)
+        write_text(copy, text)
     root = _workflow_root()
     command = [sys.executable, "-Pm", "snakemake", "--configfile", copy]
     command += ["--snakefile", root / "workflow" / "Snakefile", "--directory", folder]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rematlab.results.display import Table
+from rematlab.display import Table
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

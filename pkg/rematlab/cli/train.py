@@ -101,10 +101,10 @@ def train_command(path: Path, output: Path, policy: str | None) -> int:
     elif config.cell.hosts > 1:
         return _launch_ranks(config, output)
     with _ending_on_failure(), jax_for(config.cell, "pooled", is_rank, xla_log=True):
-        from rematlab.analysis.any_program import settings_not_taken
+        from rematlab import ranks
+        from rematlab.cells.steps import settings_not_taken
         from rematlab.loop.fit import run_training
         from rematlab.models.build import workload_of
-        from rematlab.train import ranks
 
         ranks.join()
         if ranks.is_first():

@@ -20,7 +20,7 @@ def verify(
     ] = DEFAULT_LIMIT_S,
 ) -> None:
     """Hold our results and predictions against the accelerator here. Exits 1 if an item fails."""
-    from rematlab.results.display import as_text
+    from rematlab.display import as_text
     from rematlab.verify.session import run_suite
     from rematlab.verify.text import summary_blocks
 

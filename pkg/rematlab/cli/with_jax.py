@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rematlab.runtime.process import Allocator, set_up
-from rematlab.runtime.xla_log import LEVEL_VARIABLE, ONLY_FATAL
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
+from rematlab.upstream.xla_log import LEVEL_VARIABLE, ONLY_FATAL
 
 
 @contextmanager

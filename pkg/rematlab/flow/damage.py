@@ -8,9 +8,10 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from rematlab.measure.stage_table import Task
 from rematlab.results import files
+from rematlab.runtime.files import names_in
 from rematlab.spec.config import Options
-from rematlab.stages.table import Task
 
 _PARQUET_END = b"PAR1"
 # The records and logs of a cell's stages, under any version of the code.
@@ -48,7 +49,7 @@ def outdated_files(
         forced: The stages that the user wants run again.
         options: The run's.
     """
-    present, records = files.names_in(folder), [task.record for task in tasks]
+    present, records = names_in(folder), [task.record for task in tasks]
     if files.INTERRUPTED in present and _deserves_retry(folder / files.INTERRUPTED, options):
         others = {*_TABLES, files.JAXPR, files.PLAN, files.INTERRUPTED}
         return {name for name in present if name in others or _OF_A_STAGE.fullmatch(name)}

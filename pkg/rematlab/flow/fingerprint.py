@@ -5,8 +5,8 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+from rematlab.measure.stage_table import STAGES
 from rematlab.runtime import host
-from rematlab.stages.table import STAGES
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -27,7 +27,8 @@ _SOURCES = {name: stage.sources for name, stage in STAGES.items()} | {
     "scoreboard": ("report/scoreboard.py", "report/canvas.py"),
     "report": (
         "report/*.*",
-        *(f"results/{name}.py" for name in ("answer", "cost", "modules", "peak", "ranking")),
+        *(f"results/{name}.py" for name in ("answer", "cost", "peak", "ranking")),
+        "analysis/modules.py",
         *("results/scenarios.py", "results/sizing.py", "results/stats.py"),
         "spec/units.py",
     ),

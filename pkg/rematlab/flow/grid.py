@@ -14,13 +14,14 @@ from typing import Any
 from rematlab.flow.convergence import runs_of
 from rematlab.flow.damage import is_cut_short, outdated_files
 from rematlab.flow.fingerprint import as_word, digest, fingerprint
+from rematlab.measure.stage_table import measured_records, tasks_of
 from rematlab.results import files, schema
 from rematlab.results.runs import MANIFEST_VERSION
+from rematlab.runtime.files import names_in
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import RECOMMENDED, Config
 from rematlab.spec.paths import path_from
 from rematlab.spec.pricing import Pricing
-from rematlab.stages.table import measured_records, tasks_of
 
 
 def _folder_name(cell: Cell, code: str) -> str:
@@ -72,7 +73,7 @@ class Grid:
     def _marker_folder(self, manifest: dict[str, Any] | None) -> str:
         if manifest:
             return manifest.get("markers", "0")
-        left = files.names_in(self.output / files.STATE / "jobs")
+        left = names_in(self.output / files.STATE / "jobs")
         return next(name for name in map(str, itertools.count()) if name not in left)
 
     def path(self, *parts: str) -> str:
@@ -126,7 +127,7 @@ class Grid:
         """The tasks that each unfinished cell lacks, when this is first asked."""
         missing = {}
         for name, cell in self.cells.items():
-            present = files.names_in(self.output / files.CELLS / name) - self.outdated[name]
+            present = names_in(self.output / files.CELLS / name) - self.outdated[name]
             missing[name] = [
                 key
                 for key, task in self.tasks.items()

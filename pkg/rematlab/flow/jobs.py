@@ -23,11 +23,12 @@ from rematlab.flow.bundles import (
 )
 from rematlab.flow.grid import Grid
 from rematlab.flow.needs import CLUSTER_RESOURCES, WHOLE_HOST, Cluster, Host
+from rematlab.measure.stage_table import COMPILE, STAGES
 from rematlab.results import files
 from rematlab.runtime import host
+from rematlab.runtime.files import write_text
 from rematlab.spec.config import RECOMMENDED, Source
 from rematlab.spec.training import load_training
-from rematlab.stages.table import COMPILE, STAGES
 
 Callback = Callable[..., Any]
 _BUNDLES = "bundles.json"
@@ -102,7 +103,7 @@ class Jobs:
         """Forget the last run's jobs, and tell a cluster's which cells they have."""
         self.clear()
         shared = {name: cells for name, cells in self._bundles.items() if len(cells) > 1}
-        files.write_text(self._grid.output / files.STATE / _BUNDLES, json.dumps(shared))
+        write_text(self._grid.output / files.STATE / _BUNDLES, json.dumps(shared))
 
     def clear(self) -> None:
         """Remove the markers."""

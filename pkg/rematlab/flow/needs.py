@@ -4,14 +4,16 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rematlab.results import files, schema
-from rematlab.results.store import Row, read_rows
+from rematlab.measure.stage_table import STAGES
+from rematlab.results import schema
+from rematlab.results.store import read_rows
 from rematlab.runtime import host
+from rematlab.runtime.files import names_in
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Options
 from rematlab.spec.errors import InputError
 from rematlab.spec.model import ModelSpec
-from rematlab.stages.table import STAGES
+from rematlab.spec.values import Row
 
 # The units of the resource `host_share` that one host has.
 WHOLE_HOST = 1000
@@ -80,7 +82,7 @@ class Cluster:
         return bool(cell.target) or not (self._options.cluster_gpus or cell.hosts > 1)
 
     def _record(self, path: Path) -> Row:
-        if path not in self._known and path.name in files.names_in(path.parent):
+        if path not in self._known and path.name in names_in(path.parent):
             try:
                 self._known[path] = read_rows(path)[0]
             except InputError:

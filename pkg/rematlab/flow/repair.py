@@ -8,6 +8,7 @@ from rematlab.flow.grid import Grid
 from rematlab.results import files
 from rematlab.results.forms import is_remnant
 from rematlab.results.ownership import Output, check_folder, in_the_way
+from rematlab.runtime.files import write_text
 
 
 def _check_cell(grid: Grid, name: str) -> None:
@@ -68,4 +69,4 @@ def prepare(grid: Grid) -> None:
             path.write_text(text, encoding="utf-8")
     for table in grid.damaged_tables:
         _move(output / table, output / files.ARCHIVE / f"{table}-{time.time_ns()}")
-    files.write_text(Path(grid.manifest), grid.manifest_text)
+    write_text(Path(grid.manifest), grid.manifest_text)

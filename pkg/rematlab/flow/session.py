@@ -13,7 +13,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rematlab.flow import hooks
 from rematlab.flow.grid import Grid
 from rematlab.flow.jobs import Jobs
 from rematlab.flow.repair import prepare
@@ -22,10 +21,12 @@ from rematlab.results.collect import check_tables
 from rematlab.results.ownership import Output, check_folder
 from rematlab.results.runs import read_manifest
 from rematlab.runtime import host
+from rematlab.runtime.files import write_text
 from rematlab.spec.config import Config, Options, Source, load_config, load_options
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.paths import path_from
 from rematlab.spec.yaml_text import parse_yaml
+from rematlab.upstream import snakemake_hooks as hooks
 
 _SPLIT_NUMBER = re.compile(r"=\s*[\[{].*\d,\d")
 # Held until the process ends, however it ends.
@@ -177,7 +178,7 @@ def _start(grid: Grid, jobs: Jobs, written: set[str]) -> None:
         (grid.output / files.STATE / files.TABLES_PENDING).touch()
     elif trains:
         # A cluster's job reads it.
-        files.write_text(Path(grid.manifest), grid.manifest_text)
+        write_text(Path(grid.manifest), grid.manifest_text)
     needs_gpus = grid.options.cluster_gpus if grid.tries else host.has_nvidia_gpu()
     opens_devices = trains or (measures and grid.options.compiles_all)
     if opens_devices and needs_gpus and "jax-cuda" not in host.versions():

@@ -17,12 +17,12 @@ from jax.experimental import multihost_utils
 from orbax.checkpoint._src.metadata.array_metadata_store import Store
 from orbax.checkpoint._src.serialization import types as orbax_types
 
+from rematlab import ranks
 from rematlab.loop import checksums
-from rematlab.results import files
 from rematlab.results.ownership import check_folder, in_the_way
 from rematlab.runtime.exhaustion import is_out_of_memory
+from rematlab.runtime.files import names_in
 from rematlab.spec.errors import InputError, quote
-from rematlab.train import ranks
 from rematlab.workload import Tree
 
 # A checkpoint has the lowest version that can describe it, so that earlier releases open all that
@@ -55,12 +55,12 @@ def path_of(run: Path, step: int) -> Path:
 
 def _entries(run: Path) -> dict[int, Path]:
     """Whatever has the name of a step's checkpoint."""
-    matches = map(_NAME.fullmatch, files.names_in(run / FOLDER))
+    matches = map(_NAME.fullmatch, names_in(run / FOLDER))
     return {int(match[1]): path_of(run, int(match[1])) for match in matches if match}
 
 
 def _is_checkpoint(path: Path) -> bool:
-    return not {_NOTES, "manifest.ocdbt"}.isdisjoint(files.names_in(path))
+    return not {_NOTES, "manifest.ocdbt"}.isdisjoint(names_in(path))
 
 
 def steps_of(run: Path) -> list[int]:
@@ -255,7 +255,7 @@ def check_match(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
 
 
 def _has_only_orbax_entries(path: Path) -> bool:
-    return all(map(_ORBAX_ENTRY.fullmatch, files.names_in(path)))
+    return all(map(_ORBAX_ENTRY.fullmatch, names_in(path)))
 
 
 def _is_ours(path: Path) -> bool:
@@ -270,7 +270,7 @@ def _is_ours(path: Path) -> bool:
         saved = checksums.read(path)
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    entries = (e for e in files.names_in(path) if not checksums.LIST_NAME.fullmatch(e))
+    entries = (e for e in names_in(path) if not checksums.LIST_NAME.fullmatch(e))
     return all(name in saved for entry in entries for name in checksums.files_in(path, entry))
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import jax
 
-from rematlab.results import files
+from rematlab import ranks
+from rematlab.runtime.files import names_in, write_text
 from rematlab.spec.errors import InputError
-from rematlab.train import ranks
 
 VERSION = 1
 LIST_NAME = re.compile(r"checksums-\d+\.json")
@@ -58,15 +58,15 @@ def _writer_of(entry: str) -> int:
 def write(folder: Path) -> None:
     """Every rank calls this, once all of the checkpoint's other files are written."""
     rank = jax.process_index()
-    entries = [e for e in files.names_in(folder) if e[0] != "." and not LIST_NAME.fullmatch(e)]
+    entries = [e for e in names_in(folder) if e[0] != "." and not LIST_NAME.fullmatch(e)]
     own = sorted(name for e in entries if _writer_of(e) == rank for name in files_in(folder, e))
     listed = {"version": VERSION, "ranks": jax.process_count(), "crc32": _sums(folder, own)}
-    files.write_text(_list_path(folder, rank), json.dumps(listed))
+    write_text(_list_path(folder, rank), json.dumps(listed))
 
 
 def exist(folder: Path) -> bool:
     """Whether a checkpoint has checksums, as one of version 1 does not."""
-    return any(map(LIST_NAME.fullmatch, files.names_in(folder)))
+    return any(map(LIST_NAME.fullmatch, names_in(folder)))
 
 
 def _damaged(folder: Path, name: str) -> InputError:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rematlab import ranks
 from rematlab.loop.files import Reader
 from rematlab.loop.pieces import PIECE
 from rematlab.loop.token_store import ByteTokens, Texts, Tokens
@@ -19,7 +20,6 @@ from rematlab.spec.data_files import TEXT, SetFiles, format_of, sets_of
 from rematlab.spec.errors import InputError, located
 from rematlab.spec.training import TrainConfig
 from rematlab.spec.units import count_of
-from rematlab.train import ranks
 
 Batch = dict[str, np.ndarray]
 # Sets take turns in a pattern of this many examples, which is how finely weights are met.

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rematlab.analysis.program import Program
 from rematlab.axes import on_mesh
+from rematlab.cells.workload_step import WorkloadStep
+from rematlab.kernels.large_loss import SLICE_LOGITS
 from rematlab.loop.optimizer import averaged_params, on_device
-from rematlab.models.kernels.large_loss import SLICE_LOGITS
 from rematlab.remat.chunks import map_chunks, with_chunks
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
@@ -59,14 +59,18 @@ class Evaluation:
     """It runs in the plan's microbatches and chunks, so that it fits where the step does."""
 
     def __init__(
-        self, program: Program, workload: Workload, metrics: Mapping[str, Metric], has_ema: bool
+        self,
+        program: WorkloadStep,
+        workload: Workload,
+        metrics: Mapping[str, Metric],
+        has_ema: bool,
     ) -> None:
         if metrics and not workload.logits:
             raise InputError(
                 "metrics: this workload has no `logits` to compute them from. Add that"
             )
         workload = loopable(workload)
-        cell, self._mesh = program.cell, program.step.batch_sharding.mesh
+        cell, self._mesh = program.cell, program.train_step.batch_sharding.mesh
         stacks = tuple(
             dataclasses.replace(s, block=with_chunks(s.block, cell.plan.mlp_chunks))
             for s in workload.stacks

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.loop.data import Batch, Data
 from rematlab.loop.vocabulary import check_vocabulary
 from rematlab.spec.errors import InputError
@@ -32,8 +32,8 @@ def prefetched(make: Callable[[int], Tree], numbers: range) -> Iterator[Tree]:
 class Feed:
     """Batches in the step's shapes. Without data they are the workload's own samples."""
 
-    def __init__(self, program: Program, data: Data | None, seed: int) -> None:
-        size, self._sharding = program.cell.batch_size, program.step.batch_sharding
+    def __init__(self, program: WorkloadStep, data: Data | None, seed: int) -> None:
+        size, self._sharding = program.cell.batch_size, program.train_step.batch_sharding
         self._data, self._shapes = data, program.batch_shapes(size)
         parts = self._sharding.addressable_devices_indices_map((size,)).values()
         own = [range(size)[part[0]] for part in parts if part]

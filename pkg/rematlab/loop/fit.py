@@ -16,10 +16,10 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from rematlab import ranks
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.flops import live
-from rematlab.analysis.heartbeat import heartbeat
 from rematlab.analysis.host_budget import host_budget_bytes, host_reason
+from rematlab.ir.flops import live
 from rematlab.loop import checkpoints, setup, upgrade
 from rematlab.loop.base_weights import trained_part
 from rematlab.loop.data import Data
@@ -29,6 +29,7 @@ from rematlab.loop.metrics import Log
 from rematlab.loop.optimizer import norms
 from rematlab.loop.stopping import Stop, on_signals
 from rematlab.models.build import workload_of
+from rematlab.progress import heartbeat
 from rematlab.results import files
 from rematlab.results.ownership import Output, check_folder
 from rematlab.runtime import host
@@ -38,7 +39,7 @@ from rematlab.spec.errors import Diverged, InputError, NothingFits, located, unk
 from rematlab.spec.plan import Plan
 from rematlab.spec.training import TrainConfig, load_training
 from rematlab.spec.units import format_bytes
-from rematlab.train import loss_scale, ranks
+from rematlab.train import loss_scale
 from rematlab.train.state import TrainState
 
 KEEP_LATEST = 2
@@ -119,7 +120,7 @@ class Run:
             latest, upgrade.identity(saved, self.notes["identity"]), self.notes["identity"]
         )
         self.seconds, self.best = saved.get("seconds", 0.0), saved.get("best", {})
-        self.program = program = setup.program_of(config, folder, say)
+        self.program = program = setup.step_of(config, folder, say)
         self.feed = Feed(program, self.data, self.training.seed)
         plain = workload_of(config.cell, training=False)
         self.evaluation = Evaluation(

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from rematlab.results import files, schema
 from rematlab.results.ownership import Output
-from rematlab.results.store import Row, parquet_bytes, read_rows, to_table
+from rematlab.results.store import parquet_bytes, read_rows, to_table
 from rematlab.spec.errors import InputError
+from rematlab.spec.values import Row
 
 
 class _Board:

@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from rematlab.analysis.program import Program
+from rematlab import ranks
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.loop import checkpoints, upgrade
 from rematlab.loop.base_weights import (
     RANDOM,
@@ -40,7 +41,6 @@ from rematlab.spec.paths import is_user_model
 from rematlab.spec.plan import Plan
 from rematlab.spec.training import TrainConfig
 from rematlab.spec.user_model import resolve_user_model
-from rematlab.train import ranks
 from rematlab.train.optimizer import with_optimizer
 from rematlab.train.state import TrainState
 from rematlab.train.step import Step
@@ -99,7 +99,7 @@ def notes_of(
     return notes
 
 
-def program_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Program:
+def step_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> WorkloadStep:
     """The grid's own step, with the run's optimizer. `auto` is resolved once for each setting."""
     cell, plain = config.cell, workload_of(config.cell)
     for key, reason in unused_keys(config, has_own_optimizer=bool(plain.optimizer)).items():
@@ -115,12 +115,12 @@ def program_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Pr
             if ranks.is_first():
                 Output(run, "train").write({path.name: json.dumps(known)})
         cell = cell.under(Plan.from_dict(known[key]))
-    return Program(cell, workload)
+    return WorkloadStep(cell, workload)
 
 
-def random_state(config: TrainConfig, program: Program) -> TrainState:
+def random_state(config: TrainConfig, program: WorkloadStep) -> TrainState:
     """At step 0, with the weights that the seed draws."""
-    return program.step.init(config.training.seed).replace(tx=None)
+    return program.train_step.init(config.training.seed).replace(tx=None)
 
 
 def _first_with_adapters(
@@ -137,15 +137,15 @@ def _first_with_adapters(
 
 
 def first_state(
-    config: TrainConfig, program: Program, say: Callable[[str], None]
+    config: TrainConfig, program: WorkloadStep, say: Callable[[str], None]
 ) -> tuple[TrainState, Base | None]:
     """At step 0, with random weights or those that `init` names; and the base of any adapters."""
-    init, shapes = config.training.init, program.step.state_shapes.params
+    init, shapes = config.training.init, program.train_step.state_shapes.params
     with located("init"):
         if has_adapters(config.cell):
             if not init:
                 say("init: is not given, so the adapters are trained on frozen random weights.")
-            return _first_with_adapters(config, program.step, say)
+            return _first_with_adapters(config, program.train_step, say)
         if is_hub_model(init):
             if isinstance(config.cell.model, UserModel):
                 raise InputError("hf: weights fit no model of your own. Load them in its `init`")
@@ -164,14 +164,14 @@ def first_state(
                 name_unused(path, shapes, say)
         else:
             return random_state(config, program), None
-    return program.step.adopt(params, config.training.seed).replace(tx=None), None
+    return program.train_step.adopt(params, config.training.seed).replace(tx=None), None
 
 
 def resumed_state(
-    config: TrainConfig, program: Program, path: Path, say: Callable[[str], None]
+    config: TrainConfig, program: WorkloadStep, path: Path, say: Callable[[str], None]
 ) -> tuple[TrainState, Base | None]:
     """The state in one of the run's own checkpoints, and the base of any adapters."""
-    shapes, base = program.step.state_shapes, Base.of_checkpoint(checkpoints.read_notes(path))
+    shapes, base = program.train_step.state_shapes, Base.of_checkpoint(checkpoints.read_notes(path))
     if base is None:
         return upgrade.restore(path, shapes, lambda: random_state(config, program), say), None
     if config.training.init != base.init or base.has_moved:
@@ -182,7 +182,7 @@ def resumed_state(
                 raise InputError(f"these adapters were trained on {base.source}. Set it back")
         base = base._replace(source=moved.source, init=moved.init)
     state = checkpoints.restore(path, trained_part(shapes))
-    params, base = with_base(base, program.step, state.params)
+    params, base = with_base(base, program.train_step, state.params)
     return state.replace(params=params), base
 
 

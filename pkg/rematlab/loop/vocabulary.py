@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from rematlab.jaxprs import CONTROL_FLOW
+from rematlab.ir.primitives import CONTROL_FLOW
 from rematlab.spec.errors import InputError
 
 ID_KEYS = ("tokens", "targets")

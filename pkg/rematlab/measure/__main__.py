@@ -4,17 +4,18 @@ import argparse
 import sys
 from pathlib import Path
 
+from rematlab.measure.shared_workers import supervise
+from rematlab.measure.stage_table import measured_records, tasks_of
+from rematlab.measure.supervisor import Job
 from rematlab.results import files
 from rematlab.results.cell_row import CellFiles
 from rematlab.results.collect import check_tables, collect
 from rematlab.results.ownership import check_folder
 from rematlab.results.store import read_rows
+from rematlab.runtime.files import write_text
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Options
 from rematlab.spec.errors import InputError
-from rematlab.stages.supervisor import Job
-from rematlab.stages.table import measured_records, tasks_of
-from rematlab.stages.together import supervise
 
 
 def measure_cell(cell: Cell, options: Options) -> None:
@@ -26,7 +27,7 @@ def measure_cell(cell: Cell, options: Options) -> None:
     check_tables(output)
     check_folder(folder)
     check_folder(output / files.STATE)
-    files.write_text(folder / files.CELL_FILE, cell.to_json())
+    write_text(folder / files.CELL_FILE, cell.to_json())
     tasks = tasks_of(options.measure, options.rounds, {})
     job = Job(output / files.STATE / "cache", options.timeout_s, compile_only=not options.measure)
     for task in tasks.values():

@@ -12,29 +12,29 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rematlab.analysis.any_program import model_of, program_of
+from rematlab import ranks
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.flops import live
-from rematlab.analysis.program import Program
-from rematlab.analysis.step_program import StepProgram, StepScenario
-from rematlab.jaxprs import dtypes_in, equations
+from rematlab.cells.function_step import StepProgram, StepScenario
+from rematlab.cells.steps import model_of, step_of
+from rematlab.cells.workload_step import WorkloadStep
+from rematlab.ir.flops import live
+from rematlab.ir.jaxprs import dtypes_in, equations
 from rematlab.measure.leaves import ByLeaf, by_layer, differences, worst_leaf
 from rematlab.measure.own_model import MAX_TRIES, Errors, OwnModelCheck
 from rematlab.measure.own_step import OwnStepCheck
 from rematlab.models.build import workload_of
 from rematlab.remat.reversible import Reversing
-from rematlab.remat.schedule import Backward, Side
+from rematlab.remat.schedule import Backward, SideInputs
 from rematlab.remat.stack import make_schedule
 from rematlab.remat.store import Gradients
 from rematlab.remat.trees import relative_error, zero_gradient
-from rematlab.results.store import Row
 from rematlab.runtime.exhaustion import is_out_of_memory
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.layout import Layout
 from rematlab.spec.model import ModelSpec
 from rematlab.spec.plan import Plan
-from rematlab.train import ranks
+from rematlab.spec.values import Row
 from rematlab.train.optimizer import with_optimizer
 from rematlab.train.passes import first_context, stack_contexts
 from rematlab.workload import Tree
@@ -59,11 +59,13 @@ def plain_cell(cell: Cell) -> Cell:
     return cell.laid_out(Layout()).replace(plan=Plan.named("none"), kernels="reference")
 
 
-def _keeping_gradient(cell: Cell) -> Program:
-    return Program(cell, with_optimizer(workload_of(cell), KEEP_GRADIENT))
+def _keeping_gradient(cell: Cell) -> WorkloadStep:
+    return WorkloadStep(cell, with_optimizer(workload_of(cell), KEEP_GRADIENT))
 
 
-def _gradient(program: Program, step: jax.stages.Compiled, weights: Tree) -> tuple[Tree, float]:
+def _gradient(
+    program: WorkloadStep, step: jax.stages.Compiled, weights: Tree
+) -> tuple[Tree, float]:
     state, batch = program.inputs(weights)
     for _ in range(MAX_TRIES):
         state, metrics = step(state, batch)
@@ -132,7 +134,7 @@ def _is_random(traced: jax.stages.Traced) -> bool:
     return any(one.primitive.name == "random_bits" for one in equations(live(traced.jaxpr)))
 
 
-def _narrowest_dtype(program: Program | StepProgram) -> str:
+def _narrowest_dtype(program: WorkloadStep | StepProgram) -> str:
     """Of those in the step, since a user's model may choose its own."""
     dtypes = dtypes_in(live(program.traced.jaxpr)) & TOLERANCE.keys()
     return max(dtypes | {"float32"}, key=TOLERANCE.__getitem__)
@@ -193,7 +195,7 @@ def _fitting(check: Check, limit_bytes: int) -> jax.stages.Compiled | None:
     return step.runnable() if step.fits(limit_bytes) else None
 
 
-def reconstruction_error(program: Program) -> float:
+def reconstruction_error(program: WorkloadStep) -> float:
     """How far the input that `reversible` rebuilds is from the first stack's real input."""
     workload, stack = program.workload, program.workload.stacks[0]
     schedule = make_schedule(stack, program.cell.plan)
@@ -204,7 +206,7 @@ def reconstruction_error(program: Program) -> float:
         params = workload.init(jax.random.key(0))
         ctx = first_context(0, 0, jnp.arange(program.cell.batch_size))
         x, shared = workload.embed(params["outer"], batch, ctx)
-        side = Side(shared, stack_contexts(workload, ctx)[0])
+        side = SideInputs(shared, stack_contexts(workload, ctx)[0])
         store = Gradients(params["stacks"][0], zero_gradient(params["stacks"][0]))
         y, tape = schedule.forward(store, x, side)
         state = Backward(store, zero_gradient(y), zero_gradient(shared))
@@ -257,7 +259,7 @@ def _checked(cell: Cell, check: Check, step: jax.stages.Compiled) -> Row:
     row: Row = {"grad_error": errors.gradient, "grad_check": "full shape"}
     if errors.update is not None:
         row["update_error"] = errors.update
-    if cell.plan.schedule == "reversible" and isinstance(program, Program):
+    if cell.plan.schedule == "reversible" and isinstance(program, WorkloadStep):
         row["reconstruction_error"] = reconstruction_error(program)
     if (shape := program.cell).scenario != cell.scenario:
         sizes = {
@@ -267,7 +269,7 @@ def _checked(cell: Cell, check: Check, step: jax.stages.Compiled) -> Row:
         }
         row["grad_check"] = "reduced shape: " + ", ".join(f"{k} {v}" for k, v in sizes.items() if v)
         row["warnings"] = f"gradients checked at a {row['grad_check']}"
-    if cell.model.family == "user" and not is_own_step and _is_random(program_of(shape).traced):
+    if cell.model.family == "user" and not is_own_step and _is_random(step_of(shape).traced):
         row["grad_check"] += ", with the model's own dropout off"
     # Only the first rank is sent what a user's own step reports.
     own = fault_in(errors, check.by_leaf, _narrowest_dtype(program))

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import jax
 
-from rematlab.measure.turns import Runnable
+from rematlab import ranks
 from rematlab.spec.cell import Cell
-from rematlab.train import ranks
+from rematlab.turns import Runnable
 from rematlab.workload import Tree
 
 _PROCESS = Path("/proc/self")

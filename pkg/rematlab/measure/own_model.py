@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rematlab import ranks
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.program import Program
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.measure.leaves import ByLeaf, by_layer, differences
 from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.trees import as_double, floats, relative_error, take, with_floats
 from rematlab.spec.cell import Cell
-from rematlab.train import ranks
 from rematlab.train.loopable import loopable
 from rematlab.train.optimizer import apart, optimizer_of, stacked, with_optimizer
 from rematlab.train.optimizer_tree import own_tree_for
@@ -103,10 +103,13 @@ class OwnModelCheck:
         self._workload = given if given.optimizer else with_optimizer(given, optimizer_of(cell))
         self._optimizer = self._workload.optimizer
         seeing = optax.chain(_SEE_GRADIENT, self._optimizer)
-        self.program = Program(
+        self.program = WorkloadStep(
             cell, with_optimizer(_without_randomness(self._workload, cell.plan.unroll), seeing)
         )
-        shapes = self.program.step.state_shapes.params, self.program.batch_shapes(cell.batch_size)
+        shapes = (
+            self.program.train_step.state_shapes.params,
+            self.program.batch_shapes(cell.batch_size),
+        )
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         self._arrange = own_tree_for(self._optimizer, self._workload, floats(shapes[0]))
         plain = jax.jit(without_randomness(self._loss_and_gradient))

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rematlab import ranks
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.step_program import StepProgram, StepScenario
+from rematlab.cells.function_step import StepProgram, StepScenario
 from rematlab.measure.leaves import ByLeaf, differences
 from rematlab.measure.own_model import Errors
 from rematlab.remat.cut.loan import loan_of
@@ -22,7 +23,6 @@ from rematlab.remat.cut.stored import digest_for
 from rematlab.remat.trees import as_double, relative_error
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
-from rematlab.train import ranks
 from rematlab.workload import Tree
 
 Sums = dict[str, np.ndarray]

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 import psutil
 
-from rematlab.analysis.environment import environment_row
-from rematlab.measure.turns import SharedArguments, SharedState, in_turns, turns
+from rematlab.cells.environment import environment_row
 from rematlab.results.ratio import log_ratio
-from rematlab.results.store import Row
 from rematlab.runtime import host, process
 from rematlab.spec.cell import Cell
+from rematlab.spec.values import Row
+from rematlab.turns import SharedArguments, SharedState, in_turns, turns
 
 WARM_UP_S = 0.2
 MIN_TURNS = 3

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from rematlab.models.as_it_is import AsItIs
+from rematlab.models.original import AsItIs
 from rematlab.models.skeleton import skeleton_of
 from rematlab.models.storage import Storage, every_weight
 from rematlab.workload import Block, Context, Original, Stack, Tree, Workload, map_parts

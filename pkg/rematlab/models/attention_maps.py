@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rematlab.kernels.plain_attention import attention_weights
 from rematlab.models.block import TransformerBlock
 from rematlab.models.build import built_in
 from rematlab.models.cross import CrossAttention
-from rematlab.models.kernels.plain_attention import attention_weights
 from rematlab.models.parts.base import Heads
 from rematlab.models.stacks import stacks_of
 from rematlab.spec.catalog import resolve_model

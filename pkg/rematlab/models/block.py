@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from rematlab.kernels.attention import attention
+from rematlab.kernels.context import on_whole_sequences
+from rematlab.kernels.dropout import attention_bits
+from rematlab.kernels.plain_attention import plain_attention
+from rematlab.kernels.tiles import Pattern
 from rematlab.models.cross import CrossAttention
-from rematlab.models.dropout import attention_bits
 from rematlab.models.frozen import thawed
-from rematlab.models.kernels.attention import attention
-from rematlab.models.kernels.context import on_whole_sequences
-from rematlab.models.kernels.plain_attention import plain_attention
-from rematlab.models.kernels.tiles import Pattern
 from rematlab.models.layer_kinds import by_window, causal_mask
 from rematlab.models.ops import STREAM_AXES, Ops
 from rematlab.models.parts.base import AttentionPart, FeedForwardPart, Heads, Survey

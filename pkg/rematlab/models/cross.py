@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from rematlab.models.dropout import attention_bits
-from rematlab.models.kernels.attention import attention
-from rematlab.models.kernels.plain_attention import plain_attention
-from rematlab.models.kernels.tiles import Pattern
+from rematlab.kernels.attention import attention
+from rematlab.kernels.dropout import attention_bits
+from rematlab.kernels.plain_attention import plain_attention
+from rematlab.kernels.tiles import Pattern
 from rematlab.models.ops import Ops
 from rematlab.models.parts.base import Heads
 from rematlab.models.weights import Declared, Matrix, norm_weights

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from rematlab.kernels.plain_attention import plain_attention
+from rematlab.kernels.tiles import Pattern
 from rematlab.models.block import TransformerBlock
 from rematlab.models.ends import Ends
 from rematlab.models.frozen import thawed
-from rematlab.models.kernels.plain_attention import plain_attention
-from rematlab.models.kernels.tiles import Pattern
 from rematlab.models.parts.base import Heads, Survey
 from rematlab.models.seq2seq import encoded, seq2seq
 from rematlab.models.stacks import stacks_of

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from rematlab.axes import from_table
-from rematlab.models.kernels.lean import look_up, spread
-from rematlab.models.kernels.tiles import soft_cap
+from rematlab.kernels.lean import look_up, spread
+from rematlab.kernels.tiles import soft_cap
 from rematlab.models.ops import ACTIVATIONS
 from rematlab.models.stock import dense, norm
 from rematlab.spec.model import ModelSpec

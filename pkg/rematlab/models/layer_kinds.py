@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rematlab.models.kernels.scopes import branches_run
+from rematlab.ir.scopes import branches_run
 from rematlab.spec.model import LayerKind, ModelSpec
 
 

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from rematlab.models.dropout import dropout
+from rematlab.kernels.dropout import dropout
 from rematlab.models.parameters import of_module, stacked_parameters
 from rematlab.models.stock import dense
 from rematlab.spec.model import ModelSpec

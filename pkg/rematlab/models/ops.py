@@ -18,10 +18,10 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from rematlab.models.dropout import dropout
+from rematlab.kernels import cpu, lean
+from rematlab.kernels.context import context_devices
+from rematlab.kernels.dropout import dropout
 from rematlab.models.frozen import widened
-from rematlab.models.kernels import cpu, lean
-from rematlab.models.kernels.context import context_devices
 from rematlab.spec.model import ModelSpec
 from rematlab.workload import PLAIN_KERNELS, Context, Tree
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from rematlab.kernels import lean
+from rematlab.kernels.context import check_positions, split_by_position
+from rematlab.kernels.large_loss import has_large_logits, sliced_cross_entropy
 from rematlab.models.block import Stream, constrained, hidden_of
 from rematlab.models.ends import Ends
 from rematlab.models.frozen import thawed
-from rematlab.models.kernels import lean
-from rematlab.models.kernels.context import check_positions, split_by_position
-from rematlab.models.kernels.large_loss import has_large_logits, sliced_cross_entropy
 from rematlab.models.ops import Ops
 from rematlab.models.parameters import (
     Drawn,

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from rematlab.absent_platform import tracing_for
+from rematlab.kernels import stand_in
 from rematlab.models.arguments import fitted
-from rematlab.models.kernels import stand_in
 from rematlab.models.own_step import OwnStep
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, located, unknown

@@ -1,14 +1,14 @@
 """What to say when no plan fits."""
 
-from rematlab.analysis.cell import state_row
 from rematlab.analysis.compiler import Compiled
-from rematlab.analysis.program import Program
+from rematlab.cells.analysis import state_row
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.units import format_bytes
 
 
 def nothing_fits(
-    least: Program, compiled: Compiled, budget_bytes: int, narrowed_by: str
+    least: WorkloadStep, compiled: Compiled, budget_bytes: int, narrowed_by: str
 ) -> NothingFits:
     """The least that was found, what takes it, and the changes that would lower it most.
 

@@ -16,21 +16,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from rematlab.analysis.cell import state_row, streamed_bytes
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.environment import capacity_bytes
 from rematlab.analysis.estimate.dimensions import parts, split_over
-from rematlab.analysis.program import Program
-from rematlab.analysis.residuals import Parts
-from rematlab.analysis.roofline import Busy, Rates, rates_of, ring_s
+from rematlab.analysis.rates import device_rates
+from rematlab.analysis.roofline import ResourceTimes, ring_s
+from rematlab.cells.analysis import state_row, streamed_bytes
+from rematlab.cells.environment import capacity_bytes
+from rematlab.cells.residuals import Parts
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner import timing
 from rematlab.planner.layers import RECOMPUTE_ALL, Layers
-from rematlab.planner.solver import Point
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.trees import floats, tree_bytes
+from rematlab.search.solver import Cost
 from rematlab.spec.layout import TENSOR
 from rematlab.spec.plan import Plan
-from rematlab.spec.target import Target
 from rematlab.train.fsdp import axes_in, gathered
 from rematlab.train.passes import head_block
 
@@ -42,16 +42,6 @@ CHUNKED_WORKSPACE = 0.8
 # Each feature beyond one list of names counts as this much slower, so that ties go to simple plans.
 FEATURE_PENALTY = 0.003
 FRAME_FIELDS = ("microbatches", "fused_update", "streamed", "mlp_chunks", "loss_chunks")
-
-
-def has_host_memory(target: Target | None) -> bool:
-    """Whether moving something to the host frees the device's memory."""
-    return bool(target) or jax.default_backend() != "cpu"
-
-
-def device_rates(target: Target | None, dtype: str = "bfloat16") -> Rates:
-    """What one device of a target, or of this host, achieves."""
-    return rates_of(target, dtype) if target else timing.local_rates(dtype)
 
 
 @dataclass(frozen=True)
@@ -71,11 +61,11 @@ class Frame:
     counted_bytes: float
     workspace_bytes: float
     share: float
-    base: Busy
+    base: ResourceTimes
     recompute_factor: float
     host_bytes: float = 0
 
-    def bytes(self, point: Point) -> float:
+    def bytes(self, point: Cost) -> float:
         """Without the workspace."""
         return self.counted_bytes + self.share * point.bytes
 
@@ -83,7 +73,7 @@ class Frame:
     def _penalty(self) -> float:
         return 1 + FEATURE_PENALTY * len(self.plan.model_dump(exclude_defaults=True))
 
-    def seconds(self, point: Point) -> float:
+    def seconds(self, point: Cost) -> float:
         compute_s = self.base.compute_s + self.recompute_factor * point.seconds
         return self.base._replace(compute_s=compute_s).step_s * self._penalty
 
@@ -91,7 +81,7 @@ class Frame:
 class CostModel:
     """For the cell of a program, whatever its plan. Use it within `program.tracing()`."""
 
-    def __init__(self, program: Program, measure: bool) -> None:
+    def __init__(self, program: WorkloadStep, measure: bool) -> None:
         self.program, self.cell = program, program.cell
         self.per_device = self.cell.batch_size // self.cell.batch_shards
         self.rates = device_rates(self.cell.target, self.cell.dtype)
@@ -106,13 +96,13 @@ class CostModel:
     def _layers(self, microbatches: int) -> Layers:
         return Layers(Parts(self.program, self.per_device // microbatches), self.cell, self.rates)
 
-    def _head(self, microbatches: int, chunks: int) -> Point:
+    def _head(self, microbatches: int, chunks: int) -> Cost:
         layers, head = self.layers(microbatches), head_block(self.program.workload, chunks)
         outer, x, *rest = layers.parts.head_inputs
         kept, *passes_s = layers.passes(
             lambda p, x, _, rest: head(p, x, rest[0], rest[1]), (outer, x, None, rest)
         )
-        return Point(sum(kept.values()), sum(passes_s))
+        return Cost(sum(kept.values()), sum(passes_s))
 
     def _state_bytes(self, count: int, fused: bool, streamed: bool) -> tuple[int, int, int]:
         plan = Plan(microbatches=count, fused_update=fused, streamed=streamed)
@@ -180,7 +170,7 @@ class CostModel:
     def _network_s(self) -> float:
         """Three rings over a weight that FSDP splits, and two over a gradient that has copies."""
         cell, shape, seconds = self.cell, self.cell.layout.mesh_shape(), 0.0
-        params = self.program.step.state_shapes.params
+        params = self.program.train_step.state_shapes.params
         trained = set(map(id, jax.tree.leaves(floats(params))))
         for x in jax.tree.leaves(params):
             spec = x.sharding.spec
@@ -230,7 +220,7 @@ class CostModel:
             sum(state) + self._batch_bytes + streams,
             self._workspace(plan, count, state[2]),
             1 if fused else 1 / count,
-            Busy(compute_s, host_s, rounds * self._network_s),
+            ResourceTimes(compute_s, host_s, rounds * self._network_s),
             factor * self._recompute,
             streamed_bytes(self.program) if plan.streamed else 0,
         )

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from rematlab.analysis.flops import live
-from rematlab.analysis.on_device import Specs, spec_of
-from rematlab.analysis.residuals import Parts, kept_rows
-from rematlab.analysis.roofline import Busy, Rates, block_s
-from rematlab.jaxprs import CONTROL_FLOW, bodies, equations
-from rematlab.planner.solver import Point, pareto_with_host
+from rematlab.analysis.roofline import Rates, ResourceTimes, block_s
+from rematlab.cells.on_device import Specs, spec_of
+from rematlab.cells.residuals import Parts, kept_rows
+from rematlab.ir.flops import live
+from rematlab.ir.jaxprs import bodies, equations
+from rematlab.ir.primitives import CONTROL_FLOW
 from rematlab.remat.policy import KEEP_ALL, checkpointed
 from rematlab.remat.trees import floats, tree_bytes
+from rematlab.search.solver import Cost, pareto_with_host
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import BLOCK_INPUT, Choice
 from rematlab.workload import Block
@@ -85,7 +86,7 @@ class Layers:
             for stack, inputs in self.parts.stacks
         ]
 
-    def each(self, choice: Choice, chunks: int = 1) -> list[Point]:
+    def each(self, choice: Choice, chunks: int = 1) -> list[Cost]:
         """The device's bytes and the time, for a layer of each stack."""
         names = {*choice.save, *choice.offload} - {BLOCK_INPUT}
         points = []
@@ -93,14 +94,14 @@ class Layers:
             moved = sum(kept.get(name, 0) for name in choice.offload)
             # Each pass hides only its own transfer, and the forward one is short.
             link_s = moved / self.rates.host_bandwidth
-            step_s = sum(Busy(seconds, link_s).step_s for seconds in passes_s)
-            points.append(Point(sum(kept.values()) - moved, step_s, host_bytes=moved))
+            step_s = sum(ResourceTimes(seconds, link_s).step_s for seconds in passes_s)
+            points.append(Cost(sum(kept.values()) - moved, step_s, host_bytes=moved))
         return points
 
-    def total(self, choice: Choice, chunks: int = 1) -> Point:
+    def total(self, choice: Choice, chunks: int = 1) -> Cost:
         """The same for all layers together."""
         pairs = list(zip(self.depths, self.each(choice, chunks), strict=True))
-        return Point(
+        return Cost(
             sum(n * p.bytes for n, p in pairs),
             sum(n * p.seconds for n, p in pairs),
             choice,
@@ -130,7 +131,7 @@ class Layers:
                 best = sorted(
                     points, key=lambda p: (p.seconds - base.seconds) / max(p.bytes - base.bytes, 1)
                 )
-                level = [point.what.save for point in best[:BEAM]]
+                level = [point.choice.save for point in best[:BEAM]]
             level = sorted({tuple(sorted({*s, n})) for s in level for n in names if n not in s})
 
     def choices(
@@ -144,4 +145,4 @@ class Layers:
                 # Of very many names, only some neighbouring ones are moved together.
                 for moved in itertools.islice(itertools.combinations(movable, count), 20):
                     found.append(Choice(tuple(n for n in names if n not in moved), moved))
-        return [p.what for p in pareto_with_host(map(self.total, filter(is_allowed, found)))]
+        return [p.choice for p in pareto_with_host(map(self.total, filter(is_allowed, found)))]

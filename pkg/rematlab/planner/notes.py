@@ -1,36 +1,15 @@
 """What is said beside a plan's figures: whose layers they are for, and what the hardware needs."""
 
-import math
 from dataclasses import replace
 
-import jax
-
-from rematlab.analysis.any_program import Model, settings_not_taken
-from rematlab.analysis.caveats import target_warnings
-from rematlab.analysis.cell import XLA_RECOMPUTES
-from rematlab.analysis.compiler import Compiled
-from rematlab.analysis.hlo import Module
-from rematlab.planner.limits import Limits
+from rematlab.cells.caveats import target_warnings
+from rematlab.cells.steps import Model, settings_not_taken
 from rematlab.planner.maxtext import as_flags, cell_settings, plan_settings
-from rematlab.planner.planned import Planned
 from rematlab.results.cost import cost_columns
-from rematlab.runtime.host import DEFAULT_PINNED_GIB, PINNED_VARIABLE
+from rematlab.search.limits import Limits
+from rematlab.search.planned import Planned
 from rematlab.spec.cell import Cell
 from rematlab.spec.pricing import Pricing
-from rematlab.spec.target import Target
-
-
-def compiled_warnings(target: Target | None, compiled: Compiled) -> tuple[str, ...]:
-    """What to know before running a compiled plan in a program of one's own."""
-    found = [XLA_RECOMPUTES] if Module(compiled.hlo_text()).rematerialized else []
-    platform = target.platform if target else jax.default_backend()
-    host_gib = math.ceil((compiled.host_bytes or 0) / 2**30)
-    if platform == "gpu" and host_gib > DEFAULT_PINNED_GIB:
-        found.append(
-            f"XLA pins at most {DEFAULT_PINNED_GIB} GiB for each GPU by default; in your own "
-            f"program, set {PINNED_VARIABLE} above {host_gib} before JAX starts"
-        )
-    return tuple(found)
 
 
 def with_notes(planned: Planned, cell: Cell, model: Model, limits: Limits) -> Planned:

@@ -8,23 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rematlab.analysis.any_program import Model, model_of, program_of
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.environment import capacity_bytes
-from rematlab.analysis.heartbeat import heartbeat
 from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.analysis.program import Program
-from rematlab.analysis.step_program import StepScenario
+from rematlab.cells.environment import budget_of, capacity_bytes
+from rematlab.cells.function_step import StepScenario
+from rematlab.cells.steps import Model, model_of, step_of
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.models.own_step import OwnStep
-from rematlab.planner.budget import budget_of
-from rematlab.planner.cut.search import PLAIN, StepSearch
 from rematlab.planner.layouts.proof import cheapest
-from rematlab.planner.limits import NO_LIMITS, Limits
-from rematlab.planner.notes import compiled_warnings, with_cost, with_notes
-from rematlab.planner.planned import Planned
-from rematlab.planner.search import LEAST_TRIES, Say, Search, Step, Trial
-from rematlab.planner.solver import Point, pareto
+from rematlab.planner.notes import with_cost, with_notes
 from rematlab.planner.workload_search import WorkloadSearch
+from rematlab.progress import heartbeat
+from rematlab.search.limits import NO_LIMITS, Limits
+from rematlab.search.loop import LEAST_TRIES, Say, Search, Step, Trial
+from rematlab.search.planned import Planned, compiled_warnings
+from rematlab.search.segments.search import PLAIN, StepSearch
+from rematlab.search.solver import Cost, pareto
 from rematlab.spec.cell import OWN_CODE, Cell
 from rematlab.spec.config import one_cell
 from rematlab.spec.errors import InputError, Unsupported
@@ -40,10 +39,10 @@ MAX_BATCH = 2**24
 def _search(cell: Cell, model: Model, say: Say, limits: Limits) -> WorkloadSearch | StepSearch:
     limits.check(cell)
     with heartbeat("tracing"):
-        program = program_of(
+        program = step_of(
             cell.replace(plan=Plan() if isinstance(model, Workload) else PLAIN), model
         )
-    if isinstance(program, Program):
+    if isinstance(program, WorkloadStep):
         return WorkloadSearch(program, say, limits=limits)
     return StepSearch(
         program.scenario.step,
@@ -138,9 +137,9 @@ def frontier(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> list[Planned]:
     ends = _least(search).compiled.peak_bytes, search.fitting(budget)[0].compiled.peak_bytes
     for limit in np.geomspace(*ends, FRONTIER_BUDGETS)[1:-1]:
         search.run(limit)
-    rated = pareto(Point(t.compiled.peak_bytes, t.rating_s, t) for t in search.fitting(budget))
+    rated = pareto(Cost(t.compiled.peak_bytes, t.rating_s, t) for t in search.fitting(budget))
     # One very slow plan at the small end does not keep the others from being measured.
-    groups = itertools.groupby((point.what for point in rated), search.can_run)
+    groups = itertools.groupby((point.choice for point in rated), search.can_run)
     timed = [
         with_notes(one, cell, model, limits)
         for _, trials in groups
@@ -148,7 +147,7 @@ def frontier(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> list[Planned]:
     ]
     if not all(map(_seconds, timed)):
         return timed
-    return [point.what for point in pareto(Point(p.peak_bytes, _seconds(p), p) for p in timed)]
+    return [point.choice for point in pareto(Cost(p.peak_bytes, _seconds(p), p) for p in timed)]
 
 
 def _load(cell: Cell, compiled: Compiled) -> float:
@@ -159,7 +158,7 @@ def _load(cell: Cell, compiled: Compiled) -> float:
 
 def _compiled(cell: Cell, model: Model | None = None) -> Compiled:
     with heartbeat("compiling"):
-        return compile_traced(program_of(cell, model).traced)
+        return compile_traced(step_of(cell, model).traced)
 
 
 def _fits(cell: Cell, compiled: Compiled) -> bool:
@@ -195,7 +194,7 @@ def _largest_for_workload(
     cell: Cell, model: Workload, say: Say, limits: Limits
 ) -> tuple[Cell, Search[Any], int]:
     def search_at(sized: Cell, limits: Limits = limits) -> WorkloadSearch:
-        program = Program(sized.replace(plan=Plan()), model)
+        program = WorkloadStep(sized.replace(plan=Plan()), model)
         return WorkloadSearch(program, say, measure=False, accumulate=False, limits=limits)
 
     def grow(search: WorkloadSearch) -> _Grown:

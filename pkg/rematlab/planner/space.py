@@ -7,14 +7,15 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rematlab.planner.costs import MLP_CHUNKS, CostModel, Frame, has_host_memory
+from rematlab.analysis.capacity import has_host_memory
+from rematlab.planner.costs import MLP_CHUNKS, CostModel, Frame
 from rematlab.planner.layers import RECOMPUTE_ALL, Layers
-from rematlab.planner.limits import Limits
-from rematlab.planner.solver import Point, best_ranges, pareto
 from rematlab.remat.binomial import extra_steps
 from rematlab.remat.chunks import sequence_length
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.stack import choices_of
+from rematlab.search.limits import Limits
+from rematlab.search.solver import Cost, best_ranges, pareto
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Choice, LayerRule, Plan
 from rematlab.train.splits import Split
@@ -44,14 +45,14 @@ class Family(NamedTuple):
 
     frame: Frame
     schedule: str
-    points: list[Point]
-    fields: Callable[[Point], dict[str, Any]] = operator.attrgetter("what")
+    points: list[Cost]
+    fields: Callable[[Cost], dict[str, Any]] = operator.attrgetter("what")
 
-    def plan(self, point: Point) -> Plan:
+    def plan(self, point: Cost) -> Plan:
         return self.frame.plan.replace(**self.fields(point) | {"name": "auto"})
 
 
-def point_of(layers: Layers, plan: Plan) -> Point:
+def point_of(layers: Layers, plan: Plan) -> Cost:
     """What a plan's layers hold for the whole batch, and the time that they add to `none`."""
     held = seconds = on_host = 0.0
     for index, depth in enumerate(layers.depths):
@@ -70,10 +71,10 @@ def point_of(layers: Layers, plan: Plan) -> Point:
             seconds += extra_s + segments * length * forward_s
             on_host += sum(cost.host_bytes for cost in costs[-length:])
     fields = plan.model_dump(exclude_defaults=True)
-    return Point(held, seconds, fields, on_host)
+    return Cost(held, seconds, fields, on_host)
 
 
-def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[Point]]:
+def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[Cost]]:
     """Gives the front of plans with two ranges, for a limit on their bytes on the host.
 
     Ranges count from the end. The layers that keep most go there, and are freed first.
@@ -81,7 +82,7 @@ def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[P
     depth, choices = max(stack.counted_layers for stack in layers.stacks), choices[::-1]
     stride = -(-depth // MAX_CUTS)
 
-    def cost(choice: Choice, start: int) -> Point:
+    def cost(choice: Choice, start: int) -> Cost:
         counts = [
             len(
                 range(
@@ -94,7 +95,7 @@ def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[P
         rows = list(zip(counts, layers.each(choice), layers.each(KEEP_ALL), strict=True))
         extra_s = sum(n * (own.seconds - plain.seconds) for n, own, plain in rows)
         on_host = sum(n * own.host_bytes for n, own, _ in rows)
-        return Point(sum(n * own.bytes for n, own, _ in rows), extra_s, host_bytes=on_host)
+        return Cost(sum(n * own.bytes for n, own, _ in rows), extra_s, host_bytes=on_host)
 
     def fields(ranges: list[tuple[int, int]]) -> dict[str, Any]:
         if len(set(layers.depths)) == 1 and layers.depths[0] == depth:
@@ -103,16 +104,16 @@ def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[P
         rule = {"start": -count * stride} | choices[last]._asdict()
         return choices[first]._asdict() | ({"layers": [rule]} if first != last else {})
 
-    def front(host_bytes: float) -> list[Point]:
+    def front(host_bytes: float) -> list[Cost]:
         best = best_ranges(costs, host_bytes=host_bytes)
-        points = (point._replace(what=fields(list(point.what))) for point in best)
-        return [p for p in points if "layers" in p.what and p.what["layers"][0]["start"] < -1]
+        points = (point._replace(choice=fields(list(point.choice))) for point in best)
+        return [p for p in points if "layers" in p.choice and p.choice["layers"][0]["start"] < -1]
 
     costs = [[cost(choice, start) for start in range(0, depth, stride)] for choice in choices]
     return front
 
 
-def _last_layer(layers: Layers, choices: list[Choice]) -> Iterator[Point]:
+def _last_layer(layers: Layers, choices: list[Choice]) -> Iterator[Cost]:
     """The plans whose last layer keeps more than the others, which costs little memory."""
     for first, last in itertools.combinations(choices, 2):
         if not last.offload and max(layers.depths) > 1:
@@ -161,7 +162,7 @@ class Fronts:
         self._most_host_bytes = max(point.host_bytes for point in self._points["uniform"])
         self._known = functools.cache(self._fronts)
 
-    def _fronts(self, host_bytes: float) -> dict[str, list[Point]]:
+    def _fronts(self, host_bytes: float) -> dict[str, list[Cost]]:
         fronts = {
             name: pareto(point for point in points if point.host_bytes <= host_bytes)
             for name, points in self._points.items()
@@ -197,7 +198,9 @@ def frame_fields(
     except Unsupported:
         can_chunk = False
     # In float16, a layer would be updated before it is known whether a later gradient overflows.
-    can_fuse = model.program.step.can_fuse and "float16" not in model.program.conditions.dtypes
+    can_fuse = (
+        model.program.train_step.can_fuse and "float16" not in model.program.conditions.dtypes
+    )
     fields: dict[str, list[Any]] = {
         "microbatches": counts if accumulate else [1],
         "mlp_chunks": [1, MLP_CHUNKS] if can_chunk else [1],
@@ -216,7 +219,7 @@ def _proved_counts(
     """The numbers of parts that a step would not refuse."""
     program, layout = model.program, model.cell.layout
     devices = layout.batch_shards if split is Split.EXAMPLES and layout.preset.is_mapped else 1
-    doubts = program.step.within_mesh(
+    doubts = program.train_step.within_mesh(
         lambda: {count: program.conditions.doubt(split, count * devices) for count in counts}
     )
     if doubt := next(filter(None, doubts.values()), None):

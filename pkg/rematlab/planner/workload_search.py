@@ -3,18 +3,18 @@
 import bisect
 from collections.abc import Sequence
 
-from rematlab.analysis.cell import estimated_s
-from rematlab.analysis.environment import capacity_bytes
-from rematlab.analysis.flops import Uncountable, live, matmul_flops
-from rematlab.analysis.heartbeat import heartbeat
 from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.analysis.program import Program
+from rematlab.cells.analysis import estimated_s
+from rematlab.cells.environment import capacity_bytes
+from rematlab.cells.workload_step import WorkloadStep
+from rematlab.ir.flops import Uncountable, live, matmul_flops
 from rematlab.planner.advice import nothing_fits
 from rematlab.planner.costs import FRAME_FIELDS, CostModel
-from rematlab.planner.limits import NO_LIMITS, Limits
-from rematlab.planner.search import RACE_WITHIN, RACERS, Proposal, Say, Search, Trial
 from rematlab.planner.space import Family, frames_and_fronts, point_of
 from rematlab.planner.timing import race
+from rematlab.progress import heartbeat
+from rematlab.search.limits import NO_LIMITS, Limits
+from rematlab.search.loop import RACE_WITHIN, RACERS, Proposal, Say, Search, Trial
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.plan import Plan
 
@@ -28,12 +28,12 @@ USUAL_COMPILES = 6
 RIVAL_CAUTION = 1.2
 
 
-class WorkloadSearch(Search[Program]):
+class WorkloadSearch(Search[WorkloadStep]):
     """One cell's space, with all strategies that are exact for its model."""
 
     def __init__(
         self,
-        program: Program,
+        program: WorkloadStep,
         say: Say,
         *,
         measure: bool = True,
@@ -55,7 +55,7 @@ class WorkloadSearch(Search[Program]):
             fronts = self._fronts[frame.plan.mlp_chunks]
             self.families += fronts.families(frame, self._host_room(frame))
 
-    def _under(self, plan: Plan) -> Program:
+    def _under(self, plan: Plan) -> WorkloadStep:
         return self.program.under(plan)
 
     @staticmethod
@@ -70,7 +70,7 @@ class WorkloadSearch(Search[Program]):
         """From the nearest program that was compiled; if `lucky`, the least that may be hoped."""
         frame = family.frame
 
-        def distance(trial: Trial[Program]) -> int:
+        def distance(trial: Trial[WorkloadStep]) -> int:
             other = trial.family
             fields = sum(
                 getattr(frame.plan, f) != getattr(other.frame.plan, f) for f in FRAME_FIELDS
@@ -135,10 +135,10 @@ class WorkloadSearch(Search[Program]):
         """Compile such a plan."""
         self.compile(self.proposal_of(plan))
 
-    def finalists(self, budget_bytes: float) -> list[Trial[Program]]:
+    def finalists(self, budget_bytes: float) -> list[Trial[WorkloadStep]]:
         """The best few, from different frames, since that is where the model is least sure."""
 
-        def distinct() -> list[Trial[Program]]:
+        def distinct() -> list[Trial[WorkloadStep]]:
             close = self._close(budget_bytes)
             return [
                 t for t in close if t is next(o for o in close if o.family.frame is t.family.frame)
@@ -157,10 +157,10 @@ class WorkloadSearch(Search[Program]):
             self.compile(rivals[0])
         return distinct()[:RACERS]
 
-    def race(self, trials: Sequence[Trial[Program]]) -> list[float]:
+    def race(self, trials: Sequence[Trial[WorkloadStep]]) -> list[float]:
         return race(trials[0].program, [trial.compiled.runnable() for trial in trials])
 
-    def estimated_s(self, trial: Trial[Program]) -> float | None:
+    def estimated_s(self, trial: Trial[WorkloadStep]) -> float | None:
         try:
             matmul_flops(live(trial.program.traced.jaxpr))
         except Uncountable:

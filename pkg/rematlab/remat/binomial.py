@@ -15,15 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from rematlab.ir.scopes import TRIPS_SCOPE
 from rematlab.remat.layer import Layer
-from rematlab.remat.schedule import Backward, Held, Side
+from rematlab.remat.schedule import Backward, Held, SideInputs
 from rematlab.remat.store import Store
 from rematlab.remat.trees import put, take
 from rematlab.workload import Tree
-
-# A loop with a dynamic bound hides its work from a count of FLOPs, so it states its mean trip count
-# in the name of its scope.
-TRIPS_SCOPE = "trips_{total}_in_{calls}_calls"
 
 
 @functools.cache
@@ -78,14 +75,14 @@ class Binomial:
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
         return timetable(self.depth, self._slots - 1)
 
-    def forward(self, store: Store, x: Tree, side: Side) -> tuple[Tree, Tree]:
+    def forward(self, store: Store, x: Tree, side: SideInputs) -> tuple[Tree, Tree]:
         last = self.depth - 1
         slots = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self._slots, *leaf.shape)), x)
         advance = functools.partial(self._advance, store, side, self._table[1][last])
         x, slots = lax.fori_loop(0, last, advance, (x, slots))
         return self.layer.apply(store.read(last), x, *side.at(last)), slots
 
-    def backward(self, state: Backward, tape: Tree, side: Side) -> Backward:
+    def backward(self, state: Backward, tape: Tree, side: SideInputs) -> Backward:
         layers = np.arange(self.depth, dtype=np.int32)
         # The forward pass has already gone as far as the last layer.
         restarts = np.append(self._table[0][:-1], layers[-1])
@@ -107,7 +104,7 @@ class Binomial:
     def held(self) -> Held:
         return Held(self._slots, Counter())
 
-    def _advance(self, store: Store, side: Side, held: Any, index: Any, carry: Any) -> Any:
+    def _advance(self, store: Store, side: SideInputs, held: Any, index: Any, carry: Any) -> Any:
         # Every result goes to the slot of the next snapshot; the last one written there stays.
         y = self.layer.apply(store.read(index), carry[0], *side.at(index))
         return y, put(carry[1], (jnp.asarray(held) <= index).sum(), y)

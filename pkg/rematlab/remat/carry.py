@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from rematlab.jaxprs import CALLS, equations
+from rematlab.ir.jaxprs import equations
+from rematlab.ir.primitives import CALLS
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Block, Context, Tree, map_parts
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from rematlab.jaxprs import bodies, with_parts
+from rematlab.ir.jaxprs import bodies, with_parts
 from rematlab.remat.rewrite import edited, evaluated, is_edited_inside
 from rematlab.workload import Tree
 

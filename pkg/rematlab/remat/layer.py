@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.extend.core import Var, jaxpr_as_fun
 
-from rematlab.jaxprs import names_on, needed_inputs, pruned
+from rematlab.ir.jaxprs import names_on, needed_inputs, pruned
 from rematlab.remat.effects import print_count
 from rematlab.remat.rewrite import evaluated
 from rematlab.remat.trees import add, floats, with_floats, zero_sum

@@ -14,7 +14,7 @@ from typing import Any
 from jax import lax
 
 from rematlab.remat.layer import Layer
-from rematlab.remat.schedule import Backward, Held, Side, loop
+from rematlab.remat.schedule import Backward, Held, SideInputs, loop
 from rematlab.remat.store import Store
 from rematlab.spec.plan import Choice
 from rematlab.workload import Tree
@@ -83,10 +83,10 @@ class Nested:
     layer: Callable[[Choice], Layer]
     unroll: bool
 
-    def forward(self, store: Store, x: Tree, side: Side) -> tuple[Tree, Tree]:
+    def forward(self, store: Store, x: Tree, side: SideInputs) -> tuple[Tree, Tree]:
         return self._record(self.root, 0, store, x, side)
 
-    def backward(self, state: Backward, tape: Tree, side: Side) -> Backward:
+    def backward(self, state: Backward, tape: Tree, side: SideInputs) -> Backward:
         return self._pull(self.root, 0, state, tape, side)
 
     def held(self) -> Held:
@@ -98,7 +98,7 @@ class Nested:
         recorded = Counter(leaf for leaf in leaves(self.root) if isinstance(leaf, Choice))
         return Held(len(leaves(self.root)) - recorded.total(), recorded)
 
-    def _record(self, node: Node, first: Any, store: Store, x: Tree, side: Side) -> Any:
+    def _record(self, node: Node, first: Any, store: Store, x: Tree, side: SideInputs) -> Any:
         if isinstance(node, Choice):
             return self.layer(node).record(store.read(first), x, *side.at(first))
         if isinstance(node, Segment):
@@ -118,7 +118,9 @@ class Nested:
 
         return loop(body, x, node.count, unroll=self.unroll)
 
-    def _pull(self, node: Node, first: Any, state: Backward, tape: Tree, side: Side) -> Backward:
+    def _pull(
+        self, node: Node, first: Any, state: Backward, tape: Tree, side: SideInputs
+    ) -> Backward:
         if isinstance(node, Choice):
             if self.layer(node).gathered and isinstance(first, int):
                 # Outside a loop, this gather would be merged with the forward pass's.

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rematlab.jaxprs import dtypes_in
+from rematlab.ir.jaxprs import dtypes_in
 from rematlab.remat.layer import Layer
-from rematlab.remat.schedule import Backward, Held, Side, loop
+from rematlab.remat.schedule import Backward, Held, SideInputs, loop
 from rematlab.remat.store import Store
 from rematlab.remat.trees import add
 from rematlab.spec.errors import Unsupported
@@ -53,7 +53,7 @@ class Reversing:
     depth: int
     unroll: bool
 
-    def forward(self, store: Store, x: Tree, side: Side) -> tuple[Tree, Tree]:
+    def forward(self, store: Store, x: Tree, side: SideInputs) -> tuple[Tree, Tree]:
         def body(x: Tree, index: Any, _: None) -> Any:
             return self.layer.advance(store.read(index), x, *side.at(index)), None
 
@@ -68,10 +68,10 @@ class Reversing:
         y, _ = loop(body, start, self.depth, unroll=self.unroll)
         return tuple(one.value for one in y), y
 
-    def backward(self, state: Backward, tape: Tree, side: Side) -> Backward:
+    def backward(self, state: Backward, tape: Tree, side: SideInputs) -> Backward:
         return self.rebuild(state, tape, side)[0]
 
-    def rebuild(self, state: Backward, y: Tree, side: Side) -> tuple[Backward, Tree]:
+    def rebuild(self, state: Backward, y: Tree, side: SideInputs) -> tuple[Backward, Tree]:
         """The backward pass, and the stack's input as that pass saw it."""
 
         def body(carry: Any, index: Any, _: None) -> Any:

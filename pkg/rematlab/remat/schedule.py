@@ -13,7 +13,7 @@ from rematlab.spec.plan import Choice
 from rematlab.workload import Context, Tree
 
 
-class Side(NamedTuple):
+class SideInputs(NamedTuple):
     """What every layer of a stack reads. `ctx.layer` is the index of the stack's first layer."""
 
     shared: Tree
@@ -46,10 +46,10 @@ class Held(NamedTuple):
 class Schedule(Protocol):
     """An order in which to run a stack's layers forward and backward."""
 
-    def forward(self, store: Store, x: Tree, side: Side) -> tuple[Tree, Tree]:
+    def forward(self, store: Store, x: Tree, side: SideInputs) -> tuple[Tree, Tree]:
         """The stack's output, and a tape for `backward`."""
 
-    def backward(self, state: Backward, tape: Tree, side: Side) -> Backward:
+    def backward(self, state: Backward, tape: Tree, side: SideInputs) -> Backward:
         """Write every layer's gradient to the store, from the last layer down."""
 
     def held(self) -> Held:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rematlab.proof.independence import Unproven
-from rematlab.proof.tracing import prove_positionwise
+from rematlab.ir.proof.independence import Unproven
+from rematlab.ir.proof.tracing import prove_positionwise
 from rematlab.remat import carry
 from rematlab.remat.binomial import Binomial
 from rematlab.remat.chunks import AUTO_CHUNKS, map_positionwise, sequence_length, with_chunks
@@ -17,7 +17,7 @@ from rematlab.remat.layer import Layer
 from rematlab.remat.nested import Nested, compress, in_segments
 from rematlab.remat.policy import checkpointed
 from rematlab.remat.reversible import Reversing
-from rematlab.remat.schedule import Backward, Schedule, Side
+from rematlab.remat.schedule import Backward, Schedule, SideInputs
 from rematlab.remat.store import Gradients
 from rematlab.remat.trees import floats, layer_shapes, unstack, zero_gradient
 from rematlab.spec.errors import InputError, Unsupported
@@ -86,13 +86,13 @@ def make_schedule(stack: Stack, plan: Plan, **layer_options: bool) -> Schedule:
     return Reversing(layer, stack.layers, unroll)
 
 
-def run_stack(stack: Stack, plan: Plan, params: Tree, x: Tree, side: Side) -> Tree:
+def run_stack(stack: Stack, plan: Plan, params: Tree, x: Tree, side: SideInputs) -> Tree:
     """The stack's output, differentiable under the plan's stack part."""
     if is_uniform(stack, plan):
         return _run_uniform(stack, plan, params, x, side)
     schedule = make_schedule(stack, plan)
 
-    def forward(params: Tree, x: Tree, side: Side) -> Any:
+    def forward(params: Tree, x: Tree, side: SideInputs) -> Any:
         y, tape = schedule.forward(Gradients(params, None), x, side)
         return y, (params, tape, side)
 
@@ -101,14 +101,14 @@ def run_stack(stack: Stack, plan: Plan, params: Tree, x: Tree, side: Side) -> Tr
         store = Gradients(params, zero_gradient(params))
         state: Any = Backward(store, floats(dy), zero_gradient(side.shared))
         state = schedule.backward(state, tape, side)
-        return state.store.total, state.dx, Side(state.d_shared, None)  # type: ignore[arg-type]
+        return state.store.total, state.dx, SideInputs(state.d_shared, None)  # type: ignore[arg-type]
 
     scheduled = jax.custom_vjp(lambda params, x, side: forward(params, x, side)[0])
     scheduled.defvjp(forward, backward)
     return scheduled(params, x, side)
 
 
-def _run_uniform(stack: Stack, plan: Plan, params: Tree, x: Tree, side: Side) -> Tree:
+def _run_uniform(stack: Stack, plan: Plan, params: Tree, x: Tree, side: SideInputs) -> Tree:
     unroll = _unrolled(stack, plan) or stack.layers == 1
     choice = choices_of(stack, plan)[0]
     block = checkpointed(stack.block, choice, plan.mlp_chunks, prevent_cse=unroll)
@@ -186,4 +186,4 @@ def apply_stack(
         chunks = AUTO_CHUNKS if plan.mlp_chunks == "auto" else plan.mlp_chunks
         proved = map_positionwise(stack.block, functools.partial(_proved, chunks))
         jax.eval_shape(proved, layer_shapes(params), x, shared, ctx)
-    return carry.unpacked(run_stack(stack, plan, params, x, Side(shared, ctx)))
+    return carry.unpacked(run_stack(stack, plan, params, x, SideInputs(shared, ctx)))

@@ -6,10 +6,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.transforms import offset_copy
 
+from rematlab.analysis.modules import OTHERS, module_groups
 from rematlab.report.canvas import PALETTE, byte_unit, panels, short
 from rematlab.report.memory import MAX_BARS
 from rematlab.report.rows import Groups
-from rematlab.results.modules import OTHERS, module_groups
 
 MAX_MODULES = 7
 

@@ -24,6 +24,7 @@ from rematlab.results.peak import are_estimates
 from rematlab.results.ranking import Row
 from rematlab.results.scenarios import NO_NEWS, describe, scenario_places, varying
 from rematlab.results.schema import FITS, SCENARIO
+from rematlab.runtime.files import names_in
 from rematlab.spec.cell import KERNELS
 from rematlab.spec.target import LOCAL
 from rematlab.spec.units import count_of, format_bytes, format_seconds
@@ -194,7 +195,7 @@ def write_report(
     page = template.render(pictures=pictures, selection=selection, **_context(summary))
     figures = {_file(one, suffix): own[suffix] for one, own in drawn for suffix in own}
     # A figure of ours that was not drawn again would show other data than the report.
-    present = [f"{files.FIGURES}/{name}" for name in files.names_in(folder / files.FIGURES)]
+    present = [f"{files.FIGURES}/{name}" for name in names_in(folder / files.FIGURES)]
     (folder / files.FIGURES).mkdir(parents=True, exist_ok=True)
     Output(folder).write({**figures, files.PAGE: page}, remove=present)
     return folder / files.PAGE

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from rematlab.results.schema import SUMMARY
-from rematlab.results.store import Row
+from rematlab.spec.values import Row
 
 Groups = list[tuple[str, pd.DataFrame]]
 """Scenarios, each with its title and its rows."""

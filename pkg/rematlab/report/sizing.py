@@ -18,8 +18,8 @@ from rematlab.report.canvas import (
 from rematlab.results.cost import HOURS_PER_DAY
 from rematlab.results.schema import TIME_PARTS
 from rematlab.results.sizing import Sizing, device_hours
-from rematlab.results.store import Row
 from rematlab.spec.units import format_seconds
+from rematlab.spec.values import Row
 
 MAX_BARS = 40
 _FRONT: Style = {"color": "0.55", "linestyle": "-"}

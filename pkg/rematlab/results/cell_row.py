@@ -14,10 +14,12 @@ from rematlab.results.hardware import peak_flops
 from rematlab.results.ratio import log_ratio
 from rematlab.results.relative import Pair
 from rematlab.results.stats import BUSY_HOST, NOISY_SPREAD, interval
-from rematlab.results.store import Row, read_rows, read_table, rows_of
+from rematlab.results.store import read_rows, read_table, rows_of
+from rematlab.runtime.files import names_in
 from rematlab.spec.cell import CHOSEN, Cell, Scenario
 from rematlab.spec.model import model_to_dict
 from rematlab.spec.pricing import NO_PRICING, Pricing
+from rematlab.spec.values import Row
 
 _VERDICT = ("status", "reason", "warnings")
 _ONLY_ESTIMATED = ("estimated_peak_bytes", "estimated_host_bytes")
@@ -166,7 +168,7 @@ def _confirmed(row: Row, settings: Row, folder: Path) -> Row:
 def cell_result(cell_files: CellFiles) -> CellResult:
     """Read a cell's records."""
     folder = cell_files.folder
-    asked, present = files.asked_cell(folder), files.names_in(folder)
+    asked, present = files.asked_cell(folder), names_in(folder)
     cell = files.as_planned(asked, folder)
     chosen = {"devices": asked.chooses_devices, "sharding": asked.sharding == CHOSEN}
     settings = settings_row(cell) | {"cell": folder.name}

@@ -1,16 +1,14 @@
 """What `inspect` and `plan` say of one cell, as blocks to display."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from rematlab.results.display import Block, Table
-from rematlab.results.modules import by_line, by_module
-from rematlab.results.store import Row
+from rematlab.analysis.saved_text import advice_blocks, tensor_blocks
+from rematlab.display import Block, Table
 from rematlab.spec.cell import Cell
 from rematlab.spec.model import model_to_dict
 from rematlab.spec.units import format_bytes, format_seconds
+from rematlab.spec.values import Row
 
-MAX_TENSORS = 25
-MAX_LINES = 8
 _MEMORY_PARTS = (
     ("arguments", "argument_bytes", "compiler"),
     ("parameters", "param_bytes", "counted: {parameters}"),
@@ -51,50 +49,6 @@ def parameters_text(facts: Row) -> str:
 def ignored_in(facts: Row) -> list[str]:
     """The settings that the model does not take."""
     return facts["ignored"].split(", ") if facts["ignored"] else []
-
-
-def tensor_blocks(
-    title: str, tensors: Sequence[Row], columns: Sequence[str], most: int = MAX_TENSORS
-) -> list[Block]:
-    """The largest of some tensors."""
-    if not tensors:
-        return [f"{title}: nothing"]
-    shown = (tensor | {"bytes": format_bytes(tensor["bytes"])} for tensor in tensors[:most])
-    rest = f" (the {most} largest of {len(tensors)})" if len(tensors) > most else ""
-    return [title + rest, Table(columns, [[str(one[key]) for key in columns] for one in shown])]
-
-
-def by_hand_text(wraps: Sequence[object]) -> str:
-    """The best places for a checkpoint of the user's own, a line each."""
-    return "By hand, counted against the unchanged step:" + "".join(f"\n  {one}" for one in wraps)
-
-
-def advice_blocks(
-    saved: Sequence[Row], wraps: Sequence[object] | None, temp_bytes: int | None, devices: int
-) -> list[Block]:
-    """For a step of the user's own: where its saved bytes come from, and what to wrap by hand."""
-    total = sum(tensor["bytes"] for tensor in saved)
-    if not total:
-        return []
-
-    def shares(heading: str, sizes: dict[str, int], most: int | None = None) -> Table:
-        rows = [(format_bytes(size), f"{size / total:.0%}", name) for name, size in sizes.items()]
-        return Table(("saved", "share", heading), rows[:most])
-
-    blocks: list[Block] = [
-        shares("module", by_module(saved)),
-        shares("line", by_line(saved), MAX_LINES),
-    ]
-    if temp_bytes and total > temp_bytes * devices:
-        blocks.append(
-            "JAX saves more than the compiler's temporaries hold, since the compiler redoes cheap "
-            "results where they are read. Take the saved sizes as upper bounds."
-        )
-    if wraps:
-        blocks.append(by_hand_text(wraps))
-    elif wraps is not None:
-        blocks.append("By hand: no module or function frees much when all its calls are wrapped.")
-    return blocks
 
 
 def cell_blocks(cell: Cell, facts: Row) -> list[Block]:

@@ -14,8 +14,9 @@ from rematlab.results.cell_row import CellFiles, CellResult, cell_result
 from rematlab.results.ownership import Output, check_folder
 from rematlab.results.parallel import mapped
 from rematlab.results.relative import relative_columns
-from rematlab.results.store import Row, csv_text, parquet_bytes, read_table, to_table
+from rematlab.results.store import csv_text, parquet_bytes, read_table, to_table
 from rematlab.spec.cell import Scenario
+from rematlab.spec.values import Row
 
 CELLS_PER_PART = 250
 

@@ -2,10 +2,10 @@
 
 from rematlab.results import stats
 from rematlab.results.schema import FITS
-from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
 from rematlab.spec.model import ModelSpec
 from rematlab.spec.pricing import Pricing
+from rematlab.spec.values import Row
 
 _ENDS = ("", "_low", "_high")
 SECONDS_PER_HOUR = 3600

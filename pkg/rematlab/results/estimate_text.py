@@ -1,12 +1,12 @@
 """What `rematlab estimate` says of one cell, as blocks to display."""
 
+from rematlab.display import Block, Table
 from rematlab.results.cell_text import assumed, ignored_in, parameters_text
 from rematlab.results.cost import run_lines
-from rematlab.results.display import Block, Table
 from rematlab.results.schema import TIME_PARTS
-from rematlab.results.store import Row
 from rematlab.spec.cell import Cell
 from rematlab.spec.units import format_bytes, format_seconds
+from rematlab.spec.values import Row
 
 _MEMORY_PARTS = (
     ("parameters", "param_bytes", "counted: {parameters}"),

@@ -1,11 +1,7 @@
 """Where things are in a results folder, and how a file gets there whole or not at all."""
 
 import json
-import os
 import re
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from rematlab.results import schema
@@ -57,14 +53,6 @@ FOUND_PLANS = "auto.json"
 INTERRUPTED = "interrupted"
 
 
-def names_in(folder: Path) -> set[str]:
-    """Listing a folder gets past a network file system's memory that a file was missing."""
-    try:
-        return set(os.listdir(folder))  # noqa: PTH208
-    except (FileNotFoundError, NotADirectoryError):
-        return set()
-
-
 def read_cell(folder: Path) -> Cell:
     """The cell of a folder, under the planner's plan and layout once there are any."""
     return as_planned(asked_cell(folder), folder)
@@ -83,28 +71,3 @@ def asked_cell(folder: Path) -> Cell:
     except (OSError, ValueError, InputError):
         cell = Cell.read(folder / CELL_FILE)
     return cell
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` once the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        # A write that fails names no file.
-        if error.errno and error.filename in (None, str(scratch)):
-            error.filename = str(path)
-        raise
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Write a whole text file, or leave the old one."""
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")

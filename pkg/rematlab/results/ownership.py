@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from rematlab.results import files, forms
+from rematlab.results import forms
+from rematlab.runtime.files import replacing, write_text
 from rematlab.spec.errors import InputError
 
 LEDGER = ".rematlab-files.json"
@@ -115,11 +116,11 @@ class Output:
                 versions += [new[name]] if name in new else []
                 ledger[name] = {"by": self.by, "sha256": list(map(_sha256, versions))}
             text = json.dumps({"version": LEDGER_VERSION, "files": ledger}, indent=1)
-            files.write_text(self.folder / LEDGER, text + "\n")
+            write_text(self.folder / LEDGER, text + "\n")
             for name in stale:
                 (self.folder / name).unlink()
             for name, content in new.items():
-                with files.replacing(self.folder / name) as scratch:
+                with replacing(self.folder / name) as scratch:
                     scratch.write_bytes(content)
 
     def _ledger(self) -> dict[str, _Entry]:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from rematlab.results.ratio import LogRatio
 from rematlab.results.stats import ratio_interval
-from rematlab.results.store import Row
 from rematlab.spec.plan import BASELINE
+from rematlab.spec.values import Row
 
 APART = "not raced with the baseline, so its scenario is ranked by step_s, which is less sure"
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import yaml
 
 from rematlab.results.scenarios import describe
-from rematlab.results.store import Row
 from rematlab.spec.catalog import model_entry
 from rematlab.spec.cell import SETTINGS, Cell
 from rematlab.spec.layout import Layout
 from rematlab.spec.model import model_from_dict
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import resolve_target
+from rematlab.spec.values import Row
 
 _OF_THE_TRAINING = ("tokens", "seq_len", "optimizer", "dtype", "param_dtype")
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rematlab.results.files import replacing
 from rematlab.results.schema import RECORD, SCHEMA_VERSION, TABLES, VERSION_KEY, Column
+from rematlab.runtime.files import replacing
 from rematlab.spec.errors import InputError
+from rematlab.spec.values import Row
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Row = dict[str, Any]
 # A table without these is not an older one, but another table.
 _IN_EVERY_RELEASE = ("model", "policy", "status")
 

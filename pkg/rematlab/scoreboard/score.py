@@ -9,13 +9,14 @@ from typing import NamedTuple
 import jax
 
 from rematlab.analysis.estimate.memory import peak
-from rematlab.analysis.estimate.step import abstract_program, kernels_of
 from rematlab.analysis.estimate.work import Work, work_of
 from rematlab.analysis.roofline import Shares, step_s
+from rematlab.cells.estimate.step import abstract_step, kernels_of
 from rematlab.results.schema import Column
-from rematlab.results.store import Row, write_rows
+from rematlab.results.store import write_rows
 from rematlab.scoreboard.fit import Timed, fitted, held_out
 from rematlab.scoreboard.runs import Run, published_runs
+from rematlab.spec.values import Row
 
 COLUMNS = {
     "run": Column("string", "setting", "The model, the hardware, the batch and the policy."),
@@ -49,7 +50,7 @@ class _Traced(NamedTuple):
 
 
 def _traced(run: Run) -> _Traced:
-    kernels = kernels_of(abstract_program(run.cell()))
+    kernels = kernels_of(abstract_step(run.cell()))
     jax.clear_caches()
     gc.collect()
     return _Traced(work_of(kernels.program), peak(kernels).bytes)

@@ -1,5 +1,7 @@
 """The base of every validated value, and the field types they share."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Self
@@ -107,3 +109,5 @@ Size = Annotated[int, between(1, 2**20)]
 MaybeSize = Annotated[Size | None, NULLABLE]
 Positive = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_printable)]
+
+Row = dict[str, Any]

@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from rematlab.ir.scopes import STATE_SCOPE
 from rematlab.remat.trees import put, take
 from rematlab.workload import Tree
-
-# The name scope of work on stored weights and optimizer state, which FSDP divides.
-STATE_SCOPE = "stored_state"
 
 Update = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree]]
 """`update(params, opt_state, gradient_sum, totals) -> (params, opt_state)`."""

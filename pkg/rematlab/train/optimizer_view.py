@@ -9,7 +9,7 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import DTypeLike
 
-from rematlab.jaxprs import digests
+from rematlab.ir.digests import digests
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Tree
 

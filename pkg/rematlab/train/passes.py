@@ -16,11 +16,12 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.typing import ArrayLike
 
-from rematlab.jaxprs import needed_inputs, pruned
+from rematlab.ir.jaxprs import needed_inputs, pruned
+from rematlab.ir.scopes import BACKWARD_SCOPE
 from rematlab.remat.chunks import map_chunks, read_by_every_chunk
 from rematlab.remat.layer import Layer
 from rematlab.remat.policy import KEEP_ALL
-from rematlab.remat.schedule import Backward, Side
+from rematlab.remat.schedule import Backward, SideInputs
 from rematlab.remat.stack import make_schedule, run_stack
 from rematlab.remat.store import Store
 from rematlab.remat.trees import add, zero_gradient
@@ -28,8 +29,6 @@ from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.train.fsdp import Gathering, Shards
 from rematlab.workload import Block, Context, Tree, Workload
-
-BACKWARD_SCOPE = "backward"
 
 
 def embed_block(workload: Workload) -> Block:
@@ -139,7 +138,7 @@ def loss_and_weight(
     for stack, stacked, first in zip(workload.stacks, params["stacks"], contexts, strict=False):
         if stack.enter:
             x, shared = stack.enter(outer, (x, shared), batch, first)
-        x = run_stack(stack, plan, stacked, x, Side(shared, first))
+        x = run_stack(stack, plan, stacked, x, SideInputs(shared, first))
     return head_block(workload, plan.loss_chunks)(outer, x, batch, contexts[-1])
 
 
@@ -187,7 +186,7 @@ def backpropagate(
         enter, enter_kept = stack.enter and on_outer(stack.enter), None
         if enter:
             (x, shared), enter_kept = enter.record(outer, (x, shared), batch, first)
-        schedule, side = make_schedule(stack, plan, **options), Side(shared, first)
+        schedule, side = make_schedule(stack, plan, **options), SideInputs(shared, first)
         x, tape = schedule.forward(whole(stores[index], index), x, side)
         passed.append((index, schedule, tape, side, enter, enter_kept))
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from rematlab.proof.independence import Unproven
-from rematlab.proof.tracing import facts_of_parts, prove_positionwise, resized, traced
+from rematlab.ir.proof.independence import Unproven
+from rematlab.ir.proof.tracing import facts_of_parts, prove_positionwise, resized, traced
 from rematlab.remat.chunks import map_positionwise, sequence_length
 from rematlab.train.passes import first_context, outline
 from rematlab.workload import Block, Context, Tree, Workload

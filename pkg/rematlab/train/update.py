@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from rematlab.ir.scopes import STATE_SCOPE
 from rematlab.remat.store import Gradients
 from rematlab.remat.trees import add, floats, sum_dtype, with_floats, zero_gradient, zero_sum
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.train import adasum
 from rematlab.train.fsdp import Shards
-from rematlab.train.fused import STATE_SCOPE, Updates
+from rematlab.train.fused import Updates
 from rematlab.train.loss_scale import LossScale, all_finite, token_count
 from rematlab.train.optimizer import Arranged
 from rematlab.train.optimizer_view import optimizer_dtype

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rematlab.results import files
+from rematlab.runtime.files import write_text
 from rematlab.verify.sizes import Device
 
 Record = dict[str, Any]
@@ -54,7 +54,7 @@ class Workspace:
 
     def write(self, name: str, record: Record) -> None:
         """Replace an item's record."""
-        files.write_text(self._path(name), json.dumps(record))
+        write_text(self._path(name), json.dumps(record))
 
     def read(self, name: str) -> Record:
         """An item's record, which is `pending` until it has ended."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rematlab.results.schema import Column
-from rematlab.results.store import Row, parquet_bytes, to_table
+from rematlab.results.store import parquet_bytes, to_table
+from rematlab.spec.values import Row
 from rematlab.verify.items import DEVICE, PASSED, SKIPPED, Item, Record
 from rematlab.verify.sizes import Device, cells_for
 from rematlab.verify.suite import SUITE_VERSION

@@ -3,9 +3,9 @@
 from collections import Counter
 from pathlib import Path
 
-from rematlab.results.display import Block, Table
-from rematlab.results.store import Row
+from rematlab.display import Block, Table
 from rematlab.spec.units import count_of, format_bytes, format_seconds
+from rematlab.spec.values import Row
 from rematlab.verify.items import PASSED, RATES, SKIPPED, Record
 from rematlab.verify.tables import (
     LOG_FILE,

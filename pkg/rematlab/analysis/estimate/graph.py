@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jax.sharding import NamedSharding
 
 from rematlab.analysis.estimate.dimensions import Dimension, Shape, Split, parts, placed, ties
-from rematlab.analysis.flops import (
+from rematlab.ir.flops import (
     Uncountable,
     branch_shares,
     equation_flops,
@@ -20,7 +20,7 @@ from rematlab.analysis.flops import (
     matmul_flops,
     trips,
 )
-from rematlab.jaxprs import Atom, element_bytes, scan_counts
+from rematlab.ir.jaxprs import Atom, element_bytes, scan_counts
 
 # Operations that no jaxpr has. The first moves a tensor to another split.
 RESHARD, READ_STEP, WRITE_STEP = "reshard", "read_step", "write_step"

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from rematlab.axes import devices_along, mesh_axes
+from rematlab.kernels import dispatch, grouped
+from rematlab.kernels.dispatch import Dispatch, Route
+from rematlab.kernels.per_device import Shares
 from rematlab.models.frozen import widened
-from rematlab.models.kernels import dispatch, grouped
-from rematlab.models.kernels.dispatch import Dispatch, Route
-from rematlab.models.kernels.per_device import Shares
 from rematlab.models.ops import Ops
 from rematlab.models.parts.dense import widening
 from rematlab.models.routing import Routing

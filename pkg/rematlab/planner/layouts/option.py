@@ -5,19 +5,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rematlab.analysis.caveats import as_computed
 from rematlab.analysis.compiler import Compiled
 from rematlab.analysis.estimate.memory import peak
-from rematlab.analysis.estimate.speed import time_parts
-from rematlab.analysis.estimate.step import kernels_of
 from rematlab.analysis.estimate.work import Work, work_of
 from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.analysis.program import Program
+from rematlab.analysis.rates import device_rates
 from rematlab.analysis.roofline import step_s
-from rematlab.planner.costs import device_rates
-from rematlab.planner.limits import Limits
-from rematlab.planner.search import RACE_WITHIN, Proposal
+from rematlab.cells.caveats import as_computed
+from rematlab.cells.estimate.speed import time_parts
+from rematlab.cells.estimate.step import kernels_of
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.workload_search import WorkloadSearch
+from rematlab.search.limits import Limits
+from rematlab.search.loop import RACE_WITHIN, Proposal
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.train.mesh import ABSTRACT_DEVICE
@@ -38,7 +38,7 @@ class Estimate(Compiled):
     work: Work
 
     @classmethod
-    def of(cls, program: Program) -> "Estimate":
+    def of(cls, program: WorkloadStep) -> "Estimate":
         """Work that cannot be counted is left out."""
         kernels = kernels_of(program, at_least=True)
         work, cell = work_of(kernels.program), as_computed(program.cell, program.traced.jaxpr.jaxpr)
@@ -66,7 +66,7 @@ class _EstimatingSearch(WorkloadSearch):
     worth_compiling = 0.005
     enough_compiles = 6
 
-    def _compiled(self, program: Program) -> Compiled:
+    def _compiled(self, program: WorkloadStep) -> Compiled:
         return Estimate.of(program)
 
     def try_full(self, budget_bytes: float) -> None:
@@ -128,13 +128,13 @@ class Option:
         self.best: Estimate | None = None
         self.compiled: dict[Plan, int | None] = {}
 
-    def program(self, plan: Plan) -> Program:
+    def program(self, plan: Plan) -> WorkloadStep:
         """The step under this layout, on devices that need no compiler."""
         devices = [ABSTRACT_DEVICE] * self.cell.devices
-        return Program(self.cell.replace(plan=plan), self.workload, devices=devices)
+        return WorkloadStep(self.cell.replace(plan=plan), self.workload, devices=devices)
 
     @functools.cached_property
-    def _plain(self) -> Program:
+    def _plain(self) -> WorkloadStep:
         return self.program(Plan.named("none").replace(streamed=self.is_streamed))
 
     @functools.cached_property

@@ -4,26 +4,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
-from rematlab.analysis.any_program import Model
-from rematlab.analysis.cell import estimated_s
 from rematlab.analysis.compiler import Compiled, compile_lowered, compile_traced, embedded_bytes
-from rematlab.analysis.environment import capacity_bytes
-from rematlab.analysis.estimate.row import EXPERTS_MEMORY_ERROR
-from rematlab.analysis.estimate.step import abstract_model
-from rematlab.analysis.heartbeat import heartbeat
 from rematlab.analysis.host_budget import host_budget_bytes, job_can_hold
-from rematlab.analysis.program import Program
+from rematlab.cells.analysis import estimated_s
+from rematlab.cells.environment import budget_of, capacity_bytes
+from rematlab.cells.estimate.row import EXPERTS_MEMORY_ERROR
+from rematlab.cells.estimate.step import abstract_model
+from rematlab.cells.steps import Model
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.advice import nothing_fits
-from rematlab.planner.budget import budget_of
 from rematlab.planner.layouts.explain import in_a_loop, runners_up
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.search import TIE, LayoutSearch
 from rematlab.planner.layouts.unrolling import unrolled
-from rematlab.planner.limits import NO_LIMITS, Limits
-from rematlab.planner.notes import compiled_warnings, with_notes
-from rematlab.planner.planned import Planned
-from rematlab.planner.search import MAX_RACED_STEP_S, Say
+from rematlab.planner.notes import with_notes
 from rematlab.planner.timing import race
+from rematlab.progress import heartbeat
+from rematlab.search.limits import NO_LIMITS, Limits
+from rematlab.search.loop import MAX_RACED_STEP_S, Say
+from rematlab.search.planned import Planned, compiled_warnings
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import AUTO, Plan
@@ -39,7 +38,7 @@ BACK_OFF = 0.01
 class _Proof(NamedTuple):
     option: Option
     estimate: Estimate
-    program: Program
+    program: WorkloadStep
     compiled: Compiled
     fits: bool
 
@@ -84,7 +83,7 @@ class _Begun(NamedTuple):
 
     option: Option
     estimate: Estimate
-    program: Program
+    program: WorkloadStep
     compiled: Future[Compiled]
 
 
@@ -94,7 +93,7 @@ def _proof(
     cell = estimate.cell
     say(f"Compile {number}: {option.layout.describe()}; {cell.plan.describe()}")
     with heartbeat("compiling"):
-        program = begun.program if begun else Program(cell, option.workload)
+        program = begun.program if begun else WorkloadStep(cell, option.workload)
         compiled = begun.compiled.result() if begun else compile_traced(program.traced)
     fits = compiled.fits(budget_of(cell)) and (compiled.host_bytes or 0) <= host_budget_bytes(cell)
     on_host = (
@@ -177,7 +176,7 @@ def _first_proofs(search: LayoutSearch) -> list[_Proof]:
         return _proofs(search)
     option, estimate = smaller[0], smaller[0].least
     with heartbeat("compiling"):
-        program = Program(estimate.cell, option.workload)
+        program = WorkloadStep(estimate.cell, option.workload)
         # Lowering reads JAX's settings, and another thread would not have the caller's.
         lowered, embedded = program.traced.lower(), embedded_bytes(program.traced)
     with ThreadPoolExecutor(1) as pool:

@@ -7,16 +7,16 @@ solved in the order of their bounds, until the next bound is no better than a pl
 import bisect
 import math
 
-from rematlab.analysis.cell import state_row
+from rematlab.analysis.capacity import has_host_memory
 from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.analysis.program import Program
-from rematlab.planner.budget import budget_of
-from rematlab.planner.costs import has_host_memory
+from rematlab.cells.analysis import state_row
+from rematlab.cells.environment import budget_of
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.layouts.count import Count
 from rematlab.planner.layouts.option import Option
 from rematlab.planner.layouts.space import device_counts, layouts_of
-from rematlab.planner.limits import Limits
-from rematlab.planner.search import Say
+from rematlab.search.limits import Limits
+from rematlab.search.loop import Say
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import NothingFits, Unsupported
 from rematlab.spec.layout import Layout
@@ -38,12 +38,12 @@ class LayoutSearch:
         self.cell, self.limits, self.say, self._workload = cell, limits, say, workload
         self._by_devices: dict[int, Count] = {}
         alone = cell.laid_out(Layout()).replace(plan=Plan(), batch_size=1)
-        program = Program(alone, workload, devices=[ABSTRACT_DEVICE])
+        program = WorkloadStep(alone, workload, devices=[ABSTRACT_DEVICE])
         row = state_row(program)
         self._state_bytes = row["param_bytes"] + row["optimizer_bytes"]
         wants_to_stream = limits.allow(Plan(streamed=True), alone) and cell.plan == AUTO
         self._can_stream = cell.plan.streamed or (
-            wants_to_stream and program.step.can_fuse and has_host_memory(cell.target)
+            wants_to_stream and program.train_step.can_fuse and has_host_memory(cell.target)
         )
         self._most_shards = 0
 

@@ -6,9 +6,9 @@ take far longer to trace and to compile, so only the winner is tried.
 
 from collections.abc import Iterator
 
-from rematlab.analysis.heartbeat import heartbeat
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.search import TIE
+from rematlab.progress import heartbeat
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.train.update import microbatch_count

@@ -13,15 +13,16 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
+from rematlab.ir.jaxprs import is_float
 from rematlab.remat.cut.evaluate import evaluate
-from rematlab.remat.cut.graph import Graph, is_float
+from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.held import HeldArrays
 from rematlab.remat.cut.loan import Loan, loan_of
-from rematlab.remat.cut.ordering import in_order
 from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
 from rematlab.spec.catalog import resolve_policy
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.plan import Auto, Plan
+from rematlab.upstream.cpu_checkpoints import in_order
 from rematlab.workload import Tree
 
 _Arguments = ParamSpec("_Arguments")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from rematlab.jaxprs import in_context_of
+from rematlab.ir.jaxprs import in_context_of
 from rematlab.remat.cut.choice import under_choice
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.loops import run_loop

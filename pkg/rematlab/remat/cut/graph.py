@@ -7,18 +7,17 @@ half a transformer layer. A plan's *segments* are runs of pieces: blocks, unless
 
 import copy
 import functools
-import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from rematlab.jaxprs import Atom, bodies, equations, size_bytes, with_parts
-from rematlab.remat.cut.inline import inlined, is_heavy
+from rematlab.ir.digests import digest_of
+from rematlab.ir.inline import inlined, is_heavy
+from rematlab.ir.jaxprs import bodies, is_float, size_bytes, variables, with_parts
 from rematlab.remat.effects import has_print_out_of_reach
 
 # A tensor that is read so many pieces later is a skip connection, which any cutting has to keep.
@@ -27,17 +26,6 @@ SKIP_PIECES = 8
 LOOP_SHARE = 0.1
 # Bytes that cross are as good as equal within this factor: statistics and keys hardly count.
 ABOUT_EQUAL = 1.05
-
-
-def variables(atoms: Iterable[Atom]) -> list[Var]:
-    """The atoms that are not literals, each once."""
-    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
-
-
-def is_float(atom: Atom) -> bool:
-    """Whether it can have a gradient."""
-    dtype = getattr(atom.aval, "dtype", None)
-    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def _made_bytes(equation: JaxprEqn) -> int:
@@ -192,17 +180,6 @@ class Graph:
     def with_nested(self) -> list["Graph"]:
         """This graph and all that are in it, at any depth."""
         return [self, *(one for inner in self.nested.values() for one in inner.with_nested())]
-
-
-def digest_of(jaxpr: Jaxpr, *more: object) -> str:
-    """A hash of a jaxpr's operations on arrays. Scalars are left out: callers may fold them."""
-    operations = [
-        (equation.primitive.name, equation.params.get("length"), aval.shape, str(aval.dtype))
-        for equation in equations(jaxpr)
-        for aval in (var.aval for var in (*equation.invars, *equation.outvars))
-        if isinstance(aval, jax.core.ShapedArray) and aval.shape
-    ]
-    return hashlib.sha256(repr((operations, more)).encode()).hexdigest()[:16]
 
 
 def _valleys(heights: Sequence[float]) -> list[int]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from rematlab.jaxprs import bodies, scan_counts
+from rematlab.ir.jaxprs import bodies, scan_counts
 from rematlab.remat.cut.choice import under_choice
 from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.spec.plan import Choice, Segment

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from rematlab.jaxprs import equations
+from rematlab.ir.jaxprs import equations
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.stored import OtherFunction, applied, digest_for
 from rematlab.remat.nested import sqrt_length

@@ -8,7 +8,8 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
-from rematlab.remat.cut.graph import Graph, digest_of
+from rematlab.ir.digests import digest_of
+from rematlab.remat.cut.graph import Graph
 from rematlab.remat.effects import PRINTS_AGAIN
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.spec.errors import InputError, Unsupported

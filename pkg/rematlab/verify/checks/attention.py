@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rematlab.analysis.compiler import compile_traced
+from rematlab.kernels.attention import attention
+from rematlab.kernels.tiles import Pattern
 from rematlab.measure.gradients import TOLERANCE
-from rematlab.models.kernels.attention import attention
-from rematlab.models.kernels.tiles import Pattern
 from rematlab.remat.trees import relative_error
 from rematlab.verify.items import Record, Skip, Workspace, judged
 

@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.program import Program
-from rematlab.measure.turns import Runnable, in_turns, sharing_inputs
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.units import format_bytes
+from rematlab.turns import Runnable, in_turns, sharing_inputs
 from rematlab.verify.checks.attention import fused_calls
 from rematlab.verify.checks.caching import share_compiled
 from rematlab.verify.checks.peaks import Peak, peak_of
@@ -27,7 +27,7 @@ def measure(workspace: Workspace, name: str) -> Record:
     cell = cells_for(device)[name]
     # No array of the last cell may count towards this one's peak.
     gc.collect()
-    program = Program(cell)
+    program = WorkloadStep(cell)
     compiled = compile_traced(program.traced)
     ready = Runnable(compiled.runnable(), program.inputs)
     peak = peak_of(cell, ready)

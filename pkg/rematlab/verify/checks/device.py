@@ -2,8 +2,8 @@
 
 import jax
 
-from rematlab.analysis.environment import environment_row
-from rematlab.models.kernels.hardware import hardware_of
+from rematlab.cells.environment import environment_row
+from rematlab.kernels.hardware import hardware_of
 from rematlab.runtime import host
 from rematlab.spec.config import one_cell
 from rematlab.spec.units import format_bytes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import yaml
 
-from rematlab.analysis.environment import device_capacity
+from rematlab.analysis.capacity import device_capacity
 from rematlab.analysis.estimate.dimensions import MeshAxis
 from rematlab.analysis.roofline import rates_of, ring_s
 from rematlab.runtime.process import given_memory_fraction

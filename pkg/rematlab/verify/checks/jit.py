@@ -10,10 +10,10 @@ import numpy as np
 import rematlab
 from rematlab.analysis.compiler import compile_traced
 from rematlab.measure.gradients import TOLERANCE
-from rematlab.measure.turns import Runnable
 from rematlab.remat.trees import relative_error
 from rematlab.spec.config import one_cell
 from rematlab.spec.units import format_bytes
+from rematlab.turns import Runnable
 from rematlab.verify.checks.caching import share_compiled
 from rematlab.verify.checks.peaks import peak_of
 from rematlab.verify.items import Record, Workspace, judged

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 
 from rematlab.measure.memory import highest_bytes_so_far, measured_peak_bytes
-from rematlab.measure.turns import Runnable
 from rematlab.spec.cell import Cell
 from rematlab.spec.units import format_bytes
+from rematlab.turns import Runnable
 
 
 class Peak(NamedTuple):

@@ -4,8 +4,8 @@ import contextlib
 
 from rematlab.analysis.absent import require_compiler
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.estimate.row import estimated_row
-from rematlab.analysis.program import Program
+from rematlab.cells.estimate.row import estimated_row
+from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.target import Target
@@ -67,7 +67,7 @@ def compile_for_target(workspace: Workspace, name: str) -> Record:
     target = _target(workspace)
     try:
         require_compiler(target)
-        program = Program(on_target(cells_for(device)[name], target))
+        program = WorkloadStep(on_target(cells_for(device)[name], target))
     except Unsupported as error:
         raise Skip(str(error)) from None
     peak = compile_traced(program.traced).peak_bytes

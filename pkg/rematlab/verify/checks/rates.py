@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from rematlab.measure.turns import Run, in_turns
+from rematlab.turns import Run, in_turns
 from rematlab.verify.checks.entry import Measured, entry_for, entry_text
 from rematlab.verify.items import Record, Workspace, judged
 from rematlab.verify.sizes import Device

@@ -1,0 +1,198 @@
+"""A user's train step with its arguments, traced under one plan after another."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from rematlab.absent_platform import tracing_for
+from rematlab.analysis.absent import on_target, own_shardings
+from rematlab.analysis.compiler import Compiled, check_sizes
+from rematlab.analysis.jittable import Arguments, Jittable, as_jittable
+from rematlab.analysis.rates import device_rates
+from rematlab.analysis.roofline import resource_times
+from rematlab.analysis.step import Step
+from rematlab.ir.flops import Uncountable, live
+from rematlab.ir.jaxprs import equations, narrowest_dtype
+from rematlab.remat.cut.checkpoint import Choosing, Watch, choosing
+from rematlab.remat.cut.graph import Graph
+from rematlab.remat.cut.held import LEAKED
+from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
+from rematlab.spec.errors import Unsupported
+from rematlab.spec.plan import Plan
+from rematlab.spec.target import Target
+from rematlab.turns import Runnable
+from rematlab.workload import Tree
+
+
+class Placement(NamedTuple):
+    """Where a step runs.
+
+    Attributes:
+        shardings: How its arguments and tensors are split, in words.
+        platforms: Of the meshes that it names.
+    """
+
+    devices: int
+    shardings: str
+    platforms: tuple[str, ...]
+
+
+def _placement(given: Tree, traced: jax.stages.Traced) -> Placement:
+    """`given` holds the arguments and the options."""
+    # A step's counter is often placed only by the first step, which should need no new search.
+    leaves = (leaf for leaf in jax.tree.leaves(given) if getattr(leaf, "shape", None) != ())
+    found = [getattr(leaf, "sharding", leaf) for leaf in leaves] + own_shardings(traced)
+    meshes: list[AbstractMesh | Mesh | None] = [jax.sharding.get_abstract_mesh()]
+    for equation in equations(traced.jaxpr.jaxpr):
+        found += [equation.params.get("sharding"), *equation.params.get("in_shardings", ())]
+        meshes.append(equation.params.get("mesh"))
+    named = [one for one in found if isinstance(one, NamedSharding)]
+    meshes += [one.mesh for one in named]
+    return Placement(
+        max([1, *(mesh.size for mesh in meshes if mesh is not None)]),
+        " ".join(f"{dict(one.mesh.shape)} {one.spec}" for one in named if one.mesh.size > 1),
+        tuple(sorted({m.devices.flat[0].platform for m in meshes if isinstance(m, Mesh)})),
+    )
+
+
+@dataclass(eq=False)
+class FunctionStep(Step):
+    """A call of the user's own function, traced under one plan.
+
+    Attributes:
+        jitted: Takes the call's prepared arguments. It uses what was compiled of `traced`.
+        has_checkpoint: Whether it gives any function to `checkpoint` without a plan.
+        graphs: Of those functions, unless the plan keeps everything.
+    """
+
+    call: "Call"
+    plan: Plan
+    jitted: Callable[..., Tree]
+    traced: jax.stages.Traced
+    has_checkpoint: bool
+    graphs: list[Graph]
+    placement: Placement
+
+    def __post_init__(self) -> None:
+        self.target, self.devices = self.call.target, self.placement.devices
+
+    def under(self, plan: Plan) -> "FunctionStep":
+        return self if plan == self.plan else self.call.under(plan)
+
+    def runnable(self, compiled: Compiled) -> Runnable:
+        return Runnable(lambda args, kwargs: self.jitted(*args, **kwargs), self.call.inputs)
+
+    def estimated_s(self, compiled: Compiled) -> float | None:
+        """Only for one device, since nothing tells which work the devices share."""
+        if self.devices > 1:
+            return None
+        rates = device_rates(self.target, narrowest_dtype(self.traced.jaxpr.jaxpr))
+        try:
+            return resource_times(live(self.traced.jaxpr), rates).step_s
+        except Uncountable:
+            return None
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function, and arrays or shapes that `Jittable.prepared` has readied for it.
+
+    Attributes:
+        is_abstract: It is traced for the target and never compiled, so it needs no compiler.
+        make_inputs: Makes arguments to run it on, if `arguments` are only shapes.
+    """
+
+    jittable: Jittable
+    arguments: Arguments
+    target: Target | None = None
+    is_abstract: bool = False
+    make_inputs: Callable[[], Arguments] | None = None
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Tree], args: tuple[Tree, ...], target: Target | None
+    ) -> "Call":
+        """For any function that `as_jittable` takes."""
+        jittable = as_jittable(function, len(args))
+        return cls(jittable, jittable.prepared(args, {})[0], target)
+
+    def inputs(self) -> Arguments:
+        """New arguments, which a step may use up: `make_inputs`, or copies of `arguments`."""
+        if self.make_inputs:
+            return self.make_inputs()
+
+        def copy(leaf: Tree) -> Tree:
+            return jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
+
+        return NnxObjects(self.arguments).mapped(lambda tree: jax.tree.map(copy, tree)).tree
+
+    @functools.cached_property
+    def _placed(self) -> NnxObjects:
+        """The arguments; for a target, their shapes on its devices."""
+        given, target = NnxObjects(self.arguments), self.target
+        if target is None or self.is_abstract:
+            return given
+        return given.mapped(lambda arrays: on_target(arrays, target))
+
+    def _jit(self) -> Any:
+        function, options = self.jittable.function, self.jittable.options
+        if options is None:
+            return function
+
+        @functools.wraps(function, updated=())
+        def step(*args: Tree, **kwargs: Tree) -> Tree:
+            args, kwargs = without_static((args, kwargs))
+            return with_static(function(*args, **kwargs))
+
+        if self._placed.objects:
+            from flax import nnx
+
+            return nnx.jit(step, **options)
+        return jax.jit(step, **options)
+
+    def under(self, plan: Plan | None, watch: Watch | None = None) -> FunctionStep:
+        """Trace the step. Its arguments are left as they are.
+
+        Args:
+            plan: With None, `checkpoint` leaves its function unchanged.
+            watch: See `Choosing`.
+        """
+        return self._traced(Choosing(plan, watch))
+
+    @functools.cached_property
+    def graphs(self) -> list[Graph]:
+        """Of the functions that the step gives to `checkpoint` without a plan."""
+        return self._traced(Choosing(Plan.named("none"), is_survey=True)).graphs
+
+    def _traced(self, choice: Choosing) -> FunctionStep:
+        jitted = self._jit()
+        args, kwargs = self._placed.tree
+        try:
+            with tracing_for(self.target), choosing(choice):
+                traced = jitted.trace(*args, **kwargs)
+        except jax.errors.UnexpectedTracerError as error:
+            if not choice.graphs:
+                raise
+            raise Unsupported(LEAKED) from error
+        # NNX wraps JAX's own.
+        traced = getattr(traced, "traced", traced)
+        check_sizes(traced)
+        placement = _placement((args, kwargs, self.jittable.options), traced)
+        if self.target and "cpu" in placement.platforms:
+            raise Unsupported(
+                f"target: the step's mesh is of this machine's devices, not of {self.target.name}. "
+                "Build it from rematlab.target_devices, or in a grid from the `devices` argument"
+            )
+
+        def call(*args: Tree, **kwargs: Tree) -> Tree:
+            with choosing(choice):
+                return jitted(*args, **kwargs)
+
+        every = {one.digest: one for graph in choice.graphs for one in graph.with_nested()}
+        plan, graphs = choice.plan or Plan.named("none"), list(every.values())
+        return FunctionStep(self, plan, call, traced, choice.calls > 0, graphs, placement)

@@ -1,0 +1,1 @@
+"""A cell's memory and time without a compiler."""

@@ -1,0 +1,105 @@
+"""A cell's train step, with the shapes and the data to run it on."""
+
+import functools
+from contextlib import AbstractContextManager
+
+import jax
+import numpy as np
+
+from rematlab.absent_platform import tracing_for
+from rematlab.analysis.absent import devices_of
+from rematlab.analysis.compiler import Compiled, check_sizes
+from rematlab.analysis.step import Step
+from rematlab.models.build import workload_of
+from rematlab.spec.cell import Cell
+from rematlab.spec.plan import Plan
+from rematlab.train.mesh import Devices
+from rematlab.train.optimizer import optimizer_of, with_optimizer
+from rematlab.train.state import TrainState
+from rematlab.train.step import make_step
+from rematlab.turns import Runnable
+from rematlab.workload import Tree, Workload
+
+
+class WorkloadStep(Step):
+    """Our train step for a cell. A given workload replaces the cell's model.
+
+    Attributes:
+        given: That workload, or the cell's own.
+        workload: The same as the step runs it.
+        conditions: What holds of it on the cell's batches.
+    """
+
+    def __init__(
+        self, cell: Cell, workload: Workload | None = None, *, devices: Devices = None
+    ) -> None:
+        self.cell, layout, self._devices = cell, cell.layout, devices
+        self.plan, self.target, self.devices = cell.plan, cell.target, cell.devices
+        self.given = workload or workload_of(cell)
+        complete = self.given
+        if complete.optimizer is None:
+            complete = with_optimizer(complete, optimizer_of(cell))
+        if devices is None and cell.target:
+            card = cell.target.as_compiled(cell.memory_fraction)
+            devices = devices_of(card, cell.devices, cell.devices_per_host)
+        elif devices is None and cell.devices == 1:
+            devices = jax.local_devices()[:1]
+        with self.tracing():
+            self.train_step = make_step(
+                complete,
+                complete.optimizer,
+                cell.plan,
+                devices=devices or cell.devices,
+                devices_per_host=cell.per_host,
+                **layout.model_dump(exclude={"devices", "devices_per_host"}),
+            )
+            self.workload, batch = self.train_step.workload, self.batch_shapes(cell.batch_size)
+            self.train_step.prepare(batch)
+            self.conditions, self.traced = (
+                self.train_step.conditions(batch),
+                self.train_step.trace(batch),
+            )
+        check_sizes(self.traced)
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """Within this, the workload uses the kernels of the cell's target."""
+        return tracing_for(self.cell.target)
+
+    def under(self, plan: Plan) -> "WorkloadStep":
+        if plan == self.cell.plan:
+            return self
+        return WorkloadStep(self.cell.replace(plan=plan), self.given, devices=self._devices)
+
+    def runnable(self, compiled: Compiled) -> Runnable:
+        return Runnable(compiled.runnable(), self.inputs)
+
+    def estimated_s(self, compiled: Compiled) -> float | None:
+        from rematlab.cells.analysis import estimated_s
+
+        return estimated_s(self, compiled)
+
+    def batch_shapes(self, batch_size: int) -> Tree:
+        """The shapes of a batch of this size."""
+        return jax.eval_shape(lambda: self._sample(batch_size))
+
+    def inputs(self, params: Tree = None) -> tuple[TrainState, Tree]:
+        """A state and a batch on the devices, ready for the compiled step.
+
+        They are always the same ones, but for `params`, which take the place of drawn weights.
+        """
+        state = self.train_step.init(params=params).replace(tx=None)
+        return jax.block_until_ready((state, self._sampler()))
+
+    @functools.cached_property
+    def _sampler(self) -> jax.stages.Wrapped:
+        # Each device makes only its own part, so a global batch never has to fit anywhere.
+        sample = functools.partial(self._sample, self.cell.batch_size)
+        return jax.jit(sample, out_shardings=self.train_step.batch_sharding)
+
+    def makers(self) -> tuple[jax.stages.Lowered, jax.stages.Lowered]:
+        """The lowered programs that make a state from a seed, and the batch."""
+        return self.train_step.create.lower(np.uint32(0), None), self._sampler.lower()
+
+    def _sample(self, batch_size: int) -> Tree:
+        assert self.given.sample_batch is not None
+        return self.given.sample_batch(jax.random.key(1), batch_size)

@@ -1,0 +1,1 @@
+"""Reads, inlines and evaluates jaxprs, by one table of primitives."""

@@ -1,0 +1,222 @@
+"""Reads jaxprs: what is in them, what an output needs, and whether two compute the same."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.core import physical_aval
+from jax._src.interpreters.partial_eval import lower_jaxpr2
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from rematlab.ir.primitives import (
+    WRAPPERS,
+)
+
+Atom = Var | Literal
+"""An operand or result of an equation."""
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    """The shape and dtype of an atom that is known to be an array."""
+    return cast(ShapedArray, atom.aval)
+
+
+def element_bytes(dtype: Any) -> float:
+    """What one element takes on a device, for any dtype. XLA packs those of under a byte."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        stored = physical_aval(ShapedArray((), dtype))
+        return stored.size * element_bytes(stored.dtype)
+    if dtype in (jax.dtypes.float0, np.bool_):
+        return np.dtype(dtype).itemsize
+    return jax.dtypes.itemsize_bits(dtype) / 8
+
+
+def array_bytes(array: jax.Array | jax.ShapeDtypeStruct | ShapedArray) -> int:
+    """The size of an array of this shape and dtype."""
+    return math.ceil(math.prod(array.shape) * element_bytes(array.dtype))
+
+
+def size_bytes(atom: Atom) -> int:
+    """The size of an atom, which is 0 if it is no array."""
+    return array_bytes(atom.aval) if isinstance(atom.aval, ShapedArray) else 0
+
+
+def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """What the compiler is given: no equation that is not needed, and no high-level primitive.
+
+    Those hide their bodies. Under `jax_remat3`, all recomputation is in them.
+    """
+    closed = lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
+    return ClosedJaxpr(dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], closed.consts)
+
+
+def _constants(closed: ClosedJaxpr) -> Iterator[tuple[Atom, Any]]:
+    """The constants that are read, at any depth, each with its value."""
+    jaxpr = closed.jaxpr
+    values = dict(zip(jaxpr.constvars, closed.consts, strict=False))
+    for atom in itertools.chain(jaxpr.outvars, *(one.invars for one in jaxpr.eqns)):
+        if isinstance(atom, Literal):
+            yield atom, atom.val
+        elif atom in values:
+            yield atom, values[atom]
+    for equation in jaxpr.eqns:
+        for body in bodies(equation):
+            yield from _constants(body)
+
+
+def closed_over_bytes(closed: ClosedJaxpr) -> int:
+    """Of the arrays that a function closes over and needs, each once however often it is read.
+
+    The tiny ones that JAX writes into the program's code do not count.
+    """
+
+    def identity(value: Any) -> object:
+        # Each trace wraps a NumPy array anew.
+        return id(value) if isinstance(value, jax.Array) else np.asarray(value).ctypes.data
+
+    tiny_bytes = jax.config.values["jax_embedded_constants_max_bytes"]
+    sizes = ((size_bytes(atom), value) for atom, value in _constants(without_dead_code(closed)))
+    distinct = {(size, identity(value)) for size, value in sizes if size > tiny_bytes}
+    return sum(size for size, _ in distinct)
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+_MOVES = {
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate", "split", "rev"),
+    *("slice", "dynamic_slice", "dynamic_update_slice", "gather", "stop_gradient", "unstack"),
+    *("sharding_constraint", "device_put", "copy", "pvary", "optimization_barrier", "stack"),
+}
+
+
+def dtypes_in(jaxpr: Jaxpr) -> set[str]:
+    """The dtypes of all that a jaxpr computes, by name. What it only moves is not rounded."""
+    computing = (
+        one for one in equations(jaxpr) if one.primitive.name not in _MOVES and not bodies(one)
+    )
+    made = (var.aval for equation in computing for var in equation.outvars)
+    return {str(aval.dtype) for aval in made if hasattr(aval, "dtype")}
+
+
+def bodies(equation: JaxprEqn) -> list[ClosedJaxpr]:
+    """The jaxprs that an equation runs, each with its constants."""
+    values = (v if type(v) is tuple else (v,) for v in equation.params.values())
+    return [
+        value if isinstance(value, ClosedJaxpr) else ClosedJaxpr(value, ())
+        for value in itertools.chain.from_iterable(values)
+        if isinstance(value, ClosedJaxpr | Jaxpr)
+    ]
+
+
+def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands every step reads whole, and how many after those it carries."""
+    body = bodies(scan)[0].jaxpr
+
+    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+        pairs = zip(outer, inner, strict=True)
+        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in pairs)
+
+    carried = unstacked(scan.outvars, body.outvars)
+    return unstacked(scan.invars, body.invars) - carried, carried
+
+
+@contextlib.contextmanager
+def in_context_of(equation: JaxprEqn) -> Iterator[None]:
+    """What is traced within this gets the equation's line, name scope and mesh."""
+    scope = source_info_util.current_name_stack() + equation.source_info.name_stack
+    traceback = equation.source_info.traceback
+    with source_info_util.user_context(traceback, name_stack=scope), equation.ctx.manager:
+        yield
+
+
+def with_parts(
+    like: Jaxpr, invars: Sequence[Var], own: Sequence[JaxprEqn], outvars: Sequence[Atom]
+) -> Jaxpr:
+    """A jaxpr of these equations, without constants, to be read or evaluated."""
+    return Jaxpr([], invars, outvars, own, debug_info=like.debug_info.with_unknown_names())
+
+
+def source_line(equation: JaxprEqn) -> str:
+    """The file, line and column that made an equation."""
+    return source_info_util.summarize(equation.source_info).rpartition("/")[2].split(" (")[0]
+
+
+def _with_ends(jaxpr: Jaxpr, invars: Sequence[Var], outvars: Sequence[Var | Literal]) -> Jaxpr:
+    names = jaxpr.debug_info.with_unknown_names()
+    return jaxpr.replace(invars=list(invars), outvars=list(outvars), debug_info=names)
+
+
+def _only_for(jaxpr: Jaxpr, outvars: Sequence[Var | Literal]) -> Jaxpr:
+    """The equations that these variables need. JAX's own pruning would keep every print too."""
+    needed, kept = {var for var in outvars if isinstance(var, Var)}, []
+    for equation in reversed(jaxpr.eqns):
+        if needed.intersection(equation.outvars):
+            needed.update(var for var in equation.invars if isinstance(var, Var))
+            kept.append(equation)
+    return _with_ends(jaxpr.replace(eqns=kept[::-1]), jaxpr.invars, outvars)
+
+
+def needed_inputs(closed: ClosedJaxpr, *outvars: Var | Literal) -> set[Var]:
+    """The inputs that some variables follow from."""
+    _, used = dce_jaxpr(_only_for(closed.jaxpr, outvars), True)
+    return set(itertools.compress(closed.jaxpr.invars, used))
+
+
+def pruned(
+    closed: ClosedJaxpr, invars: Sequence[Var], outvars: Sequence[Var | Literal]
+) -> ClosedJaxpr:
+    """The part of a jaxpr that gives `outvars`, which must follow from `invars` alone."""
+    jaxpr, _ = dce_jaxpr(_only_for(closed.jaxpr, outvars), True, instantiate=True)
+    return ClosedJaxpr(_with_ends(jaxpr, invars, jaxpr.outvars), closed.consts)
+
+
+def names_on(var: Var | Literal, jaxpr: Jaxpr) -> set[str]:
+    """The checkpoint names that are on a value, in loops and calls too."""
+    maker = next((one for one in jaxpr.eqns if var in one.outvars), None)
+    if maker is None or isinstance(var, Literal):
+        return set()
+    place = maker.outvars.index(var)
+    if maker.primitive.name == "name":
+        return {maker.params["name"]} | names_on(maker.invars[0], jaxpr)
+    if maker.primitive.name in WRAPPERS:
+        return names_on(maker.invars[place], jaxpr)
+    found = set()
+    for body in (one.jaxpr for one in bodies(maker) if place < len(one.jaxpr.outvars)):
+        inner = body.outvars[place]
+        found |= names_on(inner, body)
+        # A call may hand its operand back, for its own backward pass.
+        if len(body.invars) == len(maker.invars):
+            for own, operand in zip(body.invars, maker.invars, strict=True):
+                found |= names_on(operand, jaxpr) if own is inner else set()
+    return found
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    """The atoms that are not literals, each once."""
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
+
+
+def is_float(atom: Atom) -> bool:
+    """Whether it can have a gradient."""
+    dtype = getattr(atom.aval, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+
+
+def narrowest_dtype(jaxpr: Jaxpr) -> str:
+    """The dtype that a program of the user's own computes in."""
+    dtypes = dtypes_in(jaxpr)
+    return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")

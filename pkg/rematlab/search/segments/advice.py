@@ -1,0 +1,55 @@
+"""What to say when no plan makes a user's own step fit."""
+
+from rematlab.analysis.function_step import FunctionStep
+from rematlab.analysis.modules import by_module
+from rematlab.analysis.step_reading import StepReading
+from rematlab.search.loop import Trial
+from rematlab.spec.errors import NothingFits
+from rematlab.spec.units import format_bytes
+
+
+def nothing_fits(
+    least: Trial[FunctionStep], budget_bytes: int, plain_bytes: int, narrowed_by: str
+) -> NothingFits:
+    """The least that was found, what holds it, and what would lower it.
+
+    Args:
+        plain_bytes: The peak without recomputation.
+        narrowed_by: What `Search.narrowed_by` gives.
+    """
+    peak, stats = least.compiled.peak_bytes, least.compiled.stats
+    if not least.fits_host:
+        return NothingFits(
+            f"no plan fits the host: the step itself keeps "
+            f"{format_bytes(least.compiled.host_bytes or 0)} there for each device, and may keep "
+            f"{format_bytes(least.host_budget_bytes)}. Keep less in pinned_host, or use more hosts",
+            least.plan,
+            peak,
+        )
+    reading = StepReading(least.program.traced)
+    sentences = [
+        f"no plan fits in {format_bytes(budget_bytes)}. "
+        f"The least found is {format_bytes(peak)} ({least.plan.describe()})"
+    ]
+    if stats:
+        results = stats.output_size_in_bytes - stats.alias_size_in_bytes
+        sentences[0] += (
+            f": arguments {format_bytes(stats.argument_size_in_bytes)}, results that take no "
+            f"argument's place {format_bytes(results)}, gradients, activations and workspace "
+            f"{format_bytes(stats.temp_size_in_bytes)}"
+        )
+    for module, size in list(by_module(reading.forward.saved()).items())[:1]:
+        sentences.append(f"Of the saved tensors, most are of {module}: {format_bytes(size)}")
+    if not least.program.has_checkpoint:
+        sentences.append(
+            "Nothing could be recomputed: wrap the loss in rematlab.checkpoint(loss_fn), without a "
+            "plan of its own"
+        )
+    elif peak >= plain_bytes:
+        sentences.append("No plan lowered the peak: is rematlab.checkpoint inside jax.grad?")
+    sentences += [one[0].upper() + one[1:] for one in reading.donation_warnings()]
+    if stats and stats.argument_size_in_bytes > budget_bytes:
+        sentences.append("The arguments alone are too large: split the state over more devices")
+    else:
+        sentences.append("A smaller batch or 16-bit activations would lower the activations")
+    return NothingFits(". ".join(sentences) + narrowed_by, least.plan, peak)

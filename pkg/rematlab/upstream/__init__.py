@@ -1,0 +1,1 @@
+"""Every use of a private or version-dependent API of JAX, XLA, Orbax or Snakemake."""

@@ -1,0 +1,89 @@
+"""The model of time, against formulas and a small sample of the published runs."""
+
+from collections import Counter
+
+import pytest
+
+from rematlab.analysis.estimate.dimensions import MeshAxis
+from rematlab.analysis.estimate.kernels import Matmul
+from rematlab.analysis.estimate.work import Launch, Route, Work
+from rematlab.analysis.roofline import BANDWIDTH_SHARE, Shares, step_s
+from rematlab.cells.estimate.row import estimated_row
+from rematlab.scoreboard.fit import Timed, fitted, held_out
+from rematlab.scoreboard.runs import published_runs
+from rematlab.scoreboard.score import COLUMNS, scores
+from tests.cells.estimate.test_memory import SMALL
+from tests.helpers import cell
+
+AT_PEAK = Shares(matmul=1, throttled_matmul=1, gpu_attention=1, exposed=0)
+
+
+def work(flops=0.0, depth=0, host_bytes=0.0, ring_bytes=0.0, devices=8, is_attention=False):
+    launches = Counter([Launch(0, Matmul(flops, 2, depth=depth), is_attention)])
+    ring = Route(frozenset([MeshAxis("data", devices)]))
+    return Work(1, launches, host_bytes, {ring: ring_bytes}, [])
+
+
+def on(target, devices=8):
+    return cell("mlp", target=target, devices=devices, batch_size=devices, dtype="bfloat16")
+
+
+def test_a_matmul_that_fills_half_of_the_matrix_unit_takes_twice_as_long():
+    assert step_s(work(918e12, 256), on("tpu-v6e"), AT_PEAK) == pytest.approx(1, rel=1e-3)
+    assert step_s(work(918e12, 128), on("tpu-v6e"), AT_PEAK) == pytest.approx(2, rel=1e-3)
+
+
+@pytest.mark.parametrize(("devices", "bandwidth"), [(8, 450e9), (64, 8 * 50e9)])
+def test_a_ring_is_as_slow_as_its_slowest_link(devices, bandwidth):
+    found = step_s(work(ring_bytes=1e12, devices=devices), on("h100", devices), AT_PEAK)
+    assert found == pytest.approx(1e12 * (1 - 1 / devices) / bandwidth / BANDWIDTH_SHARE, rel=1e-3)
+
+
+@pytest.mark.parametrize(("host_s", "expected_s"), [(0.5, 1), (3, 3)])
+def test_offloading_hides_behind_compute_until_it_takes_longer(host_s, expected_s):
+    found = step_s(work(989e12, host_bytes=host_s * 50e9), on("h100"), AT_PEAK)
+    assert expected_s < found < 1.05 * expected_s
+
+
+@pytest.mark.parametrize("target", ["h100", "tpu-v6e"])
+def test_one_example_a_device_takes_about_half_the_time_of_two(target):
+    def seconds(examples):
+        shape = {"batch_size": examples, "seq_len": 8192, "dtype": "bfloat16", "target": target}
+        return estimated_row(cell(SMALL, "full", **shape))["estimated_step_s"]
+
+    assert seconds(2) / seconds(1) == pytest.approx(2, rel=0.1)
+
+
+def test_the_fit_finds_the_constants_that_made_the_times_and_holds_a_source_out():
+    true = Shares(matmul=0.7, throttled_matmul=0.55, gpu_attention=0.4, exposed=0.3)
+    cases = [
+        (work(1e14), on("a100-80gb")),
+        (work(1e14), on("h100")),
+        (work(1e14, is_attention=True), on("h100")),
+        (work(1e15, ring_bytes=3e11), on("h100")),
+    ]
+
+    def runs(source, slowdown):
+        return [Timed(source, c, w, slowdown * step_s(w, c, true)) for w, c in cases]
+
+    assert fitted(runs("right", 1)) == pytest.approx(true, rel=0.01)
+    without = held_out(runs("right", 1) + runs("slow", 2))
+    assert without["slow"] == pytest.approx(true, rel=0.01)
+    assert without["right"].matmul == pytest.approx(0.35, rel=0.01)
+
+
+def test_every_published_run_has_its_credit_and_is_a_cell_or_says_why_not():
+    runs = published_runs()
+    assert all(run.fields["reference"] and run.fields["licence"] for run in runs)
+    cells = [run.cell() for run in runs if not run.fields["left_out"] and run.number("step_s")]
+    assert len(cells) >= 40
+
+
+def test_a_sample_of_published_runs_is_within_15_percent_and_fits():
+    wanted = {"3.443", "1.4709", "0.864", "24.792"}
+    rows = scores([run for run in published_runs() if run.fields["step_s"] in wanted])
+    assert all(row.keys() <= COLUMNS.keys() for row in rows)
+    assert [row["left_out"] for row in rows] == [None, None, None, "we do not build Llama 4"]
+    for row in rows[:3]:
+        assert row["estimated_step_s"] == pytest.approx(row["published_step_s"], rel=0.15)
+        assert row["estimated_status"] == "ok"
