@@ -5,7 +5,7 @@ import pytest
 from rematlab.kernels import lean
 from rematlab.measure.gradients import TOLERANCE, check_gradients, fault_in
 from rematlab.measure.leaves import by_layer, differences
-from rematlab.measure.own_model import Errors
+from rematlab.measure.references.check import Errors
 from tests.helpers import TINY, cell
 
 PLENTY = 2**34

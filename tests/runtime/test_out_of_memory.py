@@ -9,9 +9,9 @@ import pytest
 
 import rematlab
 from rematlab.analysis.compiler import compile_traced
-from rematlab.cells.analysis import PlainStep
 from rematlab.measure import gradients, memory
 from rematlab.measure.attempt import _as_result
+from rematlab.measure.references import stock_layers
 from rematlab.planner.timing import block_run
 from rematlab.runtime.exhaustion import is_out_of_memory
 from rematlab.turns import Runnable
@@ -90,7 +90,7 @@ def test_a_step_that_the_autotuner_cannot_hold_has_its_size_and_does_not_fit(ref
     with pytest.raises(rematlab.NothingFits, match=r"allocate 16\.98GiB"):
         compiled.runnable()
     assert block_run(compiled, PLENTY) is None
-    assert PlainStep(SimpleNamespace(traced=product())).temp_bytes is None
+    assert compiled.temp_bytes is None
     assert compile_traced(product(), run_once=True).runnable()(jnp.ones((64, 64)))[0, 0] == 64
 
 
@@ -110,14 +110,14 @@ def test_the_gradient_check_shrinks_past_a_compiler_and_an_allocator_that_run_ou
     refusing, monkeypatch
 ):
     refusing("tpu", "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.", shape="<112x")
-    real = gradients._gradient
+    real = stock_layers._gradient
 
-    def gradient(program, *rest):
-        if program.cell.batch_size > 7:
+    def gradient(step, *rest):
+        if step.cell.batch_size > 7:
             raise ValueError(ALLOCATOR)
-        return real(program, *rest)
+        return real(step, *rest)
 
-    monkeypatch.setattr(gradients, "_gradient", gradient)
+    monkeypatch.setattr(stock_layers, "_gradient", gradient)
     one = cell({"name": "mlp", "width": 8, "layers": 1}, batch_size=112)
     row = gradients.check_gradients(one, PLENTY, PLENTY)
     assert row["grad_check"].startswith("reduced shape: batch_size 7")

@@ -16,7 +16,7 @@ from rematlab.analysis.jittable import Arguments, Jittable, as_jittable
 from rematlab.analysis.rates import device_rates
 from rematlab.analysis.roofline import resource_times
 from rematlab.analysis.step import Step
-from rematlab.ir.flops import Uncountable, live
+from rematlab.ir.flops import Uncountable
 from rematlab.ir.jaxprs import equations, narrowest_dtype
 from rematlab.remat.cut.checkpoint import Choosing, Watch, choosing
 from rematlab.remat.cut.graph import Graph
@@ -60,7 +60,6 @@ def _placement(given: Tree, traced: jax.stages.Traced) -> Placement:
     )
 
 
-@dataclass(eq=False)
 class FunctionStep(Step):
     """A call of the user's own function, traced under one plan.
 
@@ -70,16 +69,36 @@ class FunctionStep(Step):
         graphs: Of those functions, unless the plan keeps everything.
     """
 
-    call: "Call"
-    plan: Plan
-    jitted: Callable[..., Tree]
-    traced: jax.stages.Traced
-    has_checkpoint: bool
-    graphs: list[Graph]
-    placement: Placement
+    def __init__(self, call: "Call", choice: Choosing) -> None:
+        self.call, self.target = call, call.target
+        jitted, (args, kwargs) = call.new_jit(), call.placed.tree
+        try:
+            with tracing_for(self.target), choosing(choice):
+                traced = jitted.trace(*args, **kwargs)
+        except jax.errors.UnexpectedTracerError as error:
+            if not choice.graphs:
+                raise
+            raise Unsupported(LEAKED) from error
+        # NNX wraps JAX's own.
+        self.traced = getattr(traced, "traced", traced)
+        check_sizes(self.traced)
+        self.placement = _placement((args, kwargs, call.jittable.options), self.traced)
+        if self.target and "cpu" in self.placement.platforms:
+            raise Unsupported(
+                f"target: the step's mesh is of this machine's devices, not of {self.target.name}. "
+                "Build it from rematlab.target_devices, or in a grid from the `devices` argument"
+            )
+        self.plan, self.devices = choice.plan or Plan.named("none"), self.placement.devices
+        self.has_checkpoint = choice.calls > 0
+        every = {one.digest: one for graph in choice.graphs for one in graph.with_nested()}
+        self.graphs = list(every.values())
 
-    def __post_init__(self) -> None:
-        self.target, self.devices = self.call.target, self.placement.devices
+        # This outlives the step, so it must not hold `self`, and with it the user's arrays.
+        def run(*args: Tree, **kwargs: Tree) -> Tree:
+            with choosing(choice):
+                return jitted(*args, **kwargs)
+
+        self.jitted = run
 
     def under(self, plan: Plan) -> "FunctionStep":
         return self if plan == self.plan else self.call.under(plan)
@@ -91,14 +110,14 @@ class FunctionStep(Step):
         """Only for one device, since nothing tells which work the devices share."""
         if self.devices > 1:
             return None
-        rates = device_rates(self.target, narrowest_dtype(self.traced.jaxpr.jaxpr))
+        rates = device_rates(self.target, narrowest_dtype(self.jaxpr))
         try:
-            return resource_times(live(self.traced.jaxpr), rates).step_s
+            return resource_times(self.jaxpr, rates).step_s
         except Uncountable:
             return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     """A function, and arrays or shapes that `Jittable.prepared` has readied for it.
 
@@ -132,14 +151,15 @@ class Call:
         return NnxObjects(self.arguments).mapped(lambda tree: jax.tree.map(copy, tree)).tree
 
     @functools.cached_property
-    def _placed(self) -> NnxObjects:
+    def placed(self) -> NnxObjects:
         """The arguments; for a target, their shapes on its devices."""
         given, target = NnxObjects(self.arguments), self.target
         if target is None or self.is_abstract:
             return given
         return given.mapped(lambda arrays: on_target(arrays, target))
 
-    def _jit(self) -> Any:
+    def new_jit(self) -> Any:
+        """The function under `jax.jit`, or under `nnx.jit` if it takes NNX objects."""
         function, options = self.jittable.function, self.jittable.options
         if options is None:
             return function
@@ -149,7 +169,7 @@ class Call:
             args, kwargs = without_static((args, kwargs))
             return with_static(function(*args, **kwargs))
 
-        if self._placed.objects:
+        if self.placed.objects:
             from flax import nnx
 
             return nnx.jit(step, **options)
@@ -162,37 +182,9 @@ class Call:
             plan: With None, `checkpoint` leaves its function unchanged.
             watch: See `Choosing`.
         """
-        return self._traced(Choosing(plan, watch))
+        return FunctionStep(self, Choosing(plan, watch))
 
     @functools.cached_property
     def graphs(self) -> list[Graph]:
         """Of the functions that the step gives to `checkpoint` without a plan."""
-        return self._traced(Choosing(Plan.named("none"), is_survey=True)).graphs
-
-    def _traced(self, choice: Choosing) -> FunctionStep:
-        jitted = self._jit()
-        args, kwargs = self._placed.tree
-        try:
-            with tracing_for(self.target), choosing(choice):
-                traced = jitted.trace(*args, **kwargs)
-        except jax.errors.UnexpectedTracerError as error:
-            if not choice.graphs:
-                raise
-            raise Unsupported(LEAKED) from error
-        # NNX wraps JAX's own.
-        traced = getattr(traced, "traced", traced)
-        check_sizes(traced)
-        placement = _placement((args, kwargs, self.jittable.options), traced)
-        if self.target and "cpu" in placement.platforms:
-            raise Unsupported(
-                f"target: the step's mesh is of this machine's devices, not of {self.target.name}. "
-                "Build it from rematlab.target_devices, or in a grid from the `devices` argument"
-            )
-
-        def call(*args: Tree, **kwargs: Tree) -> Tree:
-            with choosing(choice):
-                return jitted(*args, **kwargs)
-
-        every = {one.digest: one for graph in choice.graphs for one in graph.with_nested()}
-        plan, graphs = choice.plan or Plan.named("none"), list(every.values())
-        return FunctionStep(self, plan, call, traced, choice.calls > 0, graphs, placement)
+        return FunctionStep(self, Choosing(Plan.named("none"), is_survey=True)).graphs

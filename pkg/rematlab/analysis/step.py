@@ -1,10 +1,17 @@
 """The one thing that analysis, search and measuring work on: a step under a plan."""
 
 import abc
+import functools
+from collections.abc import Sequence
 
 import jax
+from jax.extend.core import Jaxpr
 
 from rematlab.analysis.compiler import Compiled
+from rematlab.analysis.estimate.fusion import Fused, fused
+from rematlab.analysis.estimate.graph import graph_of
+from rematlab.ir.flops import live
+from rematlab.ir.jaxprs import closed_over_bytes
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
 from rematlab.turns import Runnable
@@ -36,3 +43,26 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def estimated_s(self, compiled: Compiled) -> float | None:
         """Its time by the roofline, or None if some of its work cannot be counted."""
+
+    @functools.cached_property
+    def jaxpr(self) -> Jaxpr:
+        """The traced step, without dead code."""
+        return live(self.traced.jaxpr)
+
+    def argument_shardings(self) -> Sequence[jax.NamedSharding]:
+        """How each input of `jaxpr` is split among the devices. It is empty if that is unknown."""
+        return []
+
+
+def kernels_of(step: Step, *, at_least: bool = False) -> Fused:
+    """The kernels that one device would run for a step, found without a compiler.
+
+    Raises:
+        Uncountable: For work that a jaxpr does not show. With `at_least`, that work is left out.
+    """
+    return fused(
+        graph_of(step.jaxpr, step.argument_shardings(), at_least=at_least),
+        is_tpu=bool(step.target and step.target.platform == "tpu"),
+        donated=[one.donated for one in jax.tree.leaves(step.traced.args_info)],
+        constant_bytes=closed_over_bytes(step.traced.jaxpr),
+    )

@@ -1,11 +1,14 @@
-"""A cell's program, whether its model is a Workload or a step of the user's own."""
+"""Makes a cell's step. Only here does it matter whether its model is a Workload or a whole step."""
 
 import functools
 
 import jax
 
 from rematlab.analysis.absent import devices_of
-from rematlab.cells.function_step import StepProgram, StepScenario
+from rematlab.analysis.function_step import Call
+from rematlab.cells.cell_step import CellStep
+from rematlab.cells.cell_step import Model as Model
+from rematlab.cells.user_step import UserStep, call_of
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.models.build import workload_of
 from rematlab.models.own_step import OwnStep
@@ -13,9 +16,7 @@ from rematlab.models.user import ignored_settings, user_model
 from rematlab.spec.cell import Cell
 from rematlab.spec.model import UserModel
 from rematlab.spec.plan import Plan
-from rematlab.workload import Workload
-
-Model = Workload | StepScenario
+from rematlab.train.mesh import Devices
 
 
 def _devices(cell: Cell) -> list[jax.Device]:
@@ -25,30 +26,37 @@ def _devices(cell: Cell) -> list[jax.Device]:
     return jax.devices()[: cell.devices]
 
 
-_scenarios: dict[Cell, StepScenario] = {}
+_calls: dict[Cell, Call] = {}
 
 
 def model_of(cell: Cell) -> Model:
-    """What the cells of a scenario can share."""
+    """The cell's model. A `from_step` model is made once for all plans."""
     if not isinstance(cell.model, UserModel):
         return workload_of(cell)
     key = cell.replace(plan=Plan())
-    if key not in _scenarios:
+    if key not in _calls:
         made = user_model(cell, devices=functools.partial(_devices, cell))
         if not isinstance(made, OwnStep):
             return made
-        _scenarios[key] = StepScenario(cell, made)
-    return _scenarios[key]
+        _calls[key] = call_of(cell, made)
+    return _calls[key]
 
 
-def step_of(cell: Cell, model: Model | None = None) -> WorkloadStep | StepProgram:
-    """The cell's step, traced. A given model replaces the cell's."""
+def step_of(cell: Cell, model: Model | None = None, *, devices: Devices = None) -> CellStep:
+    """The cell's step, traced.
+
+    Args:
+        model: Replaces the cell's.
+        devices: Replace the cell's, for a Workload. A user's step places itself.
+    """
     model = model or model_of(cell)
-    return WorkloadStep(cell, model) if isinstance(model, Workload) else StepProgram(cell, model)
+    if isinstance(model, Call):
+        return UserStep.checked(cell, model)
+    return WorkloadStep(cell, model, devices=devices)
 
 
 def settings_not_taken(cell: Cell, model: Model) -> list[str]:
     """The settings that mean nothing to a user's model."""
-    if isinstance(model, StepScenario):
+    if isinstance(model, Call):
         return [*ignored_settings(cell), "optimizer", "sharding"]
     return ignored_settings(cell) + (["optimizer"] if model.optimizer else [])

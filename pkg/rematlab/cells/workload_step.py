@@ -1,4 +1,4 @@
-"""A cell's train step, with the shapes and the data to run it on."""
+"""The step of a cell whose model is a Workload: our own train step."""
 
 import functools
 from contextlib import AbstractContextManager
@@ -9,10 +9,16 @@ import numpy as np
 from rematlab.absent_platform import tracing_for
 from rematlab.analysis.absent import devices_of
 from rematlab.analysis.compiler import Compiled, check_sizes
-from rematlab.analysis.step import Step
+from rematlab.analysis.rates import device_rates
+from rematlab.analysis.roofline import step_s
+from rematlab.cells.cell_step import CellStep, Saved
+from rematlab.cells.estimate.speed import speed_columns
+from rematlab.cells.state_sizes import state_row
+from rematlab.ir.flops import Uncountable
 from rematlab.models.build import workload_of
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
+from rematlab.spec.values import Row
 from rematlab.train.mesh import Devices
 from rematlab.train.optimizer import optimizer_of, with_optimizer
 from rematlab.train.state import TrainState
@@ -21,22 +27,24 @@ from rematlab.turns import Runnable
 from rematlab.workload import Tree, Workload
 
 
-class WorkloadStep(Step):
+class WorkloadStep(CellStep):
     """Our train step for a cell. A given workload replaces the cell's model.
 
     Attributes:
-        given: That workload, or the cell's own.
+        model: That workload, or the cell's own.
         workload: The same as the step runs it.
         conditions: What holds of it on the cell's batches.
     """
+
+    model: Workload
 
     def __init__(
         self, cell: Cell, workload: Workload | None = None, *, devices: Devices = None
     ) -> None:
         self.cell, layout, self._devices = cell, cell.layout, devices
         self.plan, self.target, self.devices = cell.plan, cell.target, cell.devices
-        self.given = workload or workload_of(cell)
-        complete = self.given
+        self.model = workload or workload_of(cell)
+        complete = self.model
         if complete.optimizer is None:
             complete = with_optimizer(complete, optimizer_of(cell))
         if devices is None and cell.target:
@@ -68,15 +76,39 @@ class WorkloadStep(Step):
     def under(self, plan: Plan) -> "WorkloadStep":
         if plan == self.cell.plan:
             return self
-        return WorkloadStep(self.cell.replace(plan=plan), self.given, devices=self._devices)
+        return WorkloadStep(self.cell.replace(plan=plan), self.model, devices=self._devices)
 
     def runnable(self, compiled: Compiled) -> Runnable:
         return Runnable(compiled.runnable(), self.inputs)
 
     def estimated_s(self, compiled: Compiled) -> float | None:
-        from rematlab.cells.analysis import estimated_s
+        cell = self.computed_cell
+        try:
+            return step_s(self.work, cell, rates=device_rates(cell.target, cell.dtype))
+        except Uncountable:
+            return None
 
-        return estimated_s(self, compiled)
+    def argument_shardings(self) -> list[jax.NamedSharding]:
+        state = [leaf.sharding for leaf in jax.tree.leaves(self.train_step.state_shapes)]
+        return state + [self.train_step.batch_sharding] * (len(self.jaxpr.invars) - len(state))
+
+    def state_columns(self) -> Row:
+        return state_row(self)
+
+    def saved(self, plain: CellStep) -> Saved:
+        from rematlab.cells.workload_saved import saved_by
+
+        return saved_by(self, plain)
+
+    def time_columns(self, plain: CellStep) -> Row:
+        return speed_columns(self, plain) if self.compiled.stats else {}
+
+    def inspect_fields(self, plain: CellStep, saved: list[Row]) -> Row:
+        """The tensors that it recomputes."""
+        from rematlab.cells.workload_saved import recomputed_by
+
+        assert isinstance(plain, WorkloadStep)
+        return {"recomputed": recomputed_by(plain, saved)}
 
     def batch_shapes(self, batch_size: int) -> Tree:
         """The shapes of a batch of this size."""
@@ -96,10 +128,11 @@ class WorkloadStep(Step):
         sample = functools.partial(self._sample, self.cell.batch_size)
         return jax.jit(sample, out_shardings=self.train_step.batch_sharding)
 
-    def makers(self) -> tuple[jax.stages.Lowered, jax.stages.Lowered]:
-        """The lowered programs that make a state from a seed, and the batch."""
+    def input_makers(self) -> tuple[jax.stages.Lowered, jax.stages.Lowered] | None:
+        if self.plan.streamed:
+            return None  # Its state is moved to the host after it is made.
         return self.train_step.create.lower(np.uint32(0), None), self._sampler.lower()
 
     def _sample(self, batch_size: int) -> Tree:
-        assert self.given.sample_batch is not None
-        return self.given.sample_batch(jax.random.key(1), batch_size)
+        assert self.model.sample_batch is not None
+        return self.model.sample_batch(jax.random.key(1), batch_size)

@@ -5,7 +5,6 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from rematlab.analysis.compiler import compile_traced
 from rematlab.measure import prebuilt
 from rematlab.spec.cell import Cell
 from rematlab.turns import Runnable
@@ -29,10 +28,7 @@ def runnable(cell: Cell, folder: Path, cache: Path) -> Runnable:
     if loaded := prebuilt.load(prebuilt.path_of(cache, folder), cell.devices):
         return loaded
     # Importing the models takes about as long as timing a small one.
-    from rematlab.cells.function_step import StepProgram
     from rematlab.cells.steps import step_of
 
-    program = step_of(cell)
-    if isinstance(program, StepProgram):
-        return Runnable(program.attempt.jitted, lambda: program.scenario.inputs().args)
-    return Runnable(compile_traced(program.traced).runnable(), program.inputs)
+    step = step_of(cell)
+    return step.runnable(step.compiled)

@@ -1,28 +1,24 @@
-"""Checks that a cell computes the gradient of the plain step.
+"""Checks that a cell's step computes the same gradient as a reference that has no plan."""
 
-For our own models that is stock layers on one device with no plan. For a user's, see
-own_model.py and own_step.py.
-"""
-
-import functools
 import json
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from rematlab import ranks
-from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.cells.function_step import StepProgram, StepScenario
-from rematlab.cells.steps import model_of, step_of
+from rematlab.analysis.compiler import Compiled
+from rematlab.analysis.function_step import Call
+from rematlab.analysis.step import Step
+from rematlab.cells.steps import model_of
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.ir.flops import live
-from rematlab.ir.jaxprs import dtypes_in, equations
-from rematlab.measure.leaves import ByLeaf, by_layer, differences, worst_leaf
-from rematlab.measure.own_model import MAX_TRIES, Errors, OwnModelCheck
-from rematlab.measure.own_step import OwnStepCheck
-from rematlab.models.build import workload_of
+from rematlab.ir.jaxprs import dtypes_in
+from rematlab.measure.leaves import ByLeaf, worst_leaf
+from rematlab.measure.references.check import Check, Errors, Unchecked
+from rematlab.measure.references.jax_grad import JaxGradCheck
+from rematlab.measure.references.stock_layers import KEEP_GRADIENT as KEEP_GRADIENT
+from rematlab.measure.references.stock_layers import References, StockLayersCheck
+from rematlab.measure.references.unchanged_step import UnchangedStepCheck
 from rematlab.remat.reversible import Reversing
 from rematlab.remat.schedule import Backward, SideInputs
 from rematlab.remat.stack import make_schedule
@@ -31,11 +27,8 @@ from rematlab.remat.trees import relative_error, zero_gradient
 from rematlab.runtime.exhaustion import is_out_of_memory
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
-from rematlab.spec.layout import Layout
 from rematlab.spec.model import ModelSpec
-from rematlab.spec.plan import Plan
 from rematlab.spec.values import Row
-from rematlab.train.optimizer import with_optimizer
 from rematlab.train.passes import first_context, stack_contexts
 from rematlab.workload import Tree
 
@@ -46,97 +39,10 @@ LEAF_FACTOR = 5
 # few last bits, and in float32, in which long sums are taken, the error of such a sum.
 NOISE = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}
 
-# Leaves the parameters alone and keeps the gradient as its state. Only an optimizer gets to see
-# the gradient under every plan.
-KEEP_GRADIENT = optax.GradientTransformation(
-    lambda params: jax.tree.map(jnp.zeros_like, params),
-    lambda grads, state, params=None: (jax.tree.map(jnp.zeros_like, grads), grads),
-)
 
-
-def plain_cell(cell: Cell) -> Cell:
-    """What a cell is checked against."""
-    return cell.laid_out(Layout()).replace(plan=Plan.named("none"), kernels="reference")
-
-
-def _keeping_gradient(cell: Cell) -> WorkloadStep:
-    return WorkloadStep(cell, with_optimizer(workload_of(cell), KEEP_GRADIENT))
-
-
-def _gradient(
-    program: WorkloadStep, step: jax.stages.Compiled, weights: Tree
-) -> tuple[Tree, float]:
-    state, batch = program.inputs(weights)
-    for _ in range(MAX_TRIES):
-        state, metrics = step(state, batch)
-        if not metrics.get("overflowed", False):
-            break
-        # The same step again, and so the same dropout, under the lower loss scale.
-        state = state.replace(step=state.step - 1)
-    return ranks.whole(state.opt_state), float(metrics["loss"])
-
-
-class Reference:
-    """The plain step of a built-in model. Each part is made once, for all plans of a scenario."""
-
-    def __init__(self, plain: Cell) -> None:
-        self.program = _keeping_gradient(plain)
-
-    @functools.cached_property
-    def compiled(self) -> Compiled:
-        """The step, with the gradient as its optimizer's state."""
-        return compile_traced(self.program.traced, run_once=True)
-
-    @functools.cached_property
-    def weights(self) -> Tree:
-        """The initial ones, on the host."""
-        key = jax.random.key(0)
-        draw = compile_traced(jax.jit(self.program.given.init).trace(key), run_once=True)
-        return ranks.whole(draw.runnable()(key))
-
-    @functools.cached_property
-    def gradient_and_loss(self) -> tuple[Tree, float]:
-        """At those weights, on the host."""
-        return _gradient(self.program, self.compiled.runnable(), self.weights)
-
-
-References = dict[Cell, Reference]
-"""Those that were made so far, by their plain cell."""
-
-
-class BuiltInCheck:
-    """A cell's step and the plain one, each with the gradient as its optimizer's state.
-
-    Attributes:
-        program: The cell's step.
-        reference: The plain step, traced.
-        compiled_reference: The same, compiled.
-        by_leaf: What `errors` found of single leaves.
-    """
-
-    by_leaf: ByLeaf
-
-    def __init__(self, cell: Cell, references: References) -> None:
-        if (plain := plain_cell(cell)) not in references:
-            references[plain] = Reference(plain)
-        self._plain, self.program = references[plain], _keeping_gradient(cell)
-        self.reference, self.compiled_reference = self._plain.program.traced, self._plain.compiled
-
-    def errors(self, step: jax.stages.Compiled) -> Errors:
-        """Runs one step of the compiled `program`."""
-        expected = self._plain.gradient_and_loss
-        actual = _gradient(self.program, step, self._plain.weights)
-        self.by_leaf = [("gradient", differences(by_layer(actual[0]), by_layer(expected[0])))]
-        return Errors(*map(relative_error, actual, expected))
-
-
-def _is_random(traced: jax.stages.Traced) -> bool:
-    return any(one.primitive.name == "random_bits" for one in equations(live(traced.jaxpr)))
-
-
-def _narrowest_dtype(program: WorkloadStep | StepProgram) -> str:
-    """Of those in the step, since a user's model may choose its own."""
-    dtypes = dtypes_in(live(program.traced.jaxpr)) & TOLERANCE.keys()
+def _narrowest_dtype(step: Step) -> str:
+    """The least precise dtype in the step. A user's model may ignore the cell's."""
+    dtypes = dtypes_in(step.jaxpr) & TOLERANCE.keys()
     return max(dtypes | {"float32"}, key=TOLERANCE.__getitem__)
 
 
@@ -174,37 +80,25 @@ def _shrinking(cell: Cell) -> Iterator[Cell]:
             return
 
 
-Check = BuiltInCheck | OwnModelCheck | OwnStepCheck
-
-
 def _check_of(cell: Cell, references: References) -> Check:
+    """The cell's step, beside the reference for its kind of model."""
     if cell.model.family != "user":
-        return BuiltInCheck(cell, references)
+        return StockLayersCheck(cell, references)
     model = model_of(cell)
-    return (
-        OwnStepCheck(cell, model) if isinstance(model, StepScenario) else OwnModelCheck(cell, model)
-    )
+    return UnchangedStepCheck(cell, model) if isinstance(model, Call) else JaxGradCheck(cell, model)
 
 
-def _fitting(check: Check, limit_bytes: int) -> jax.stages.Compiled | None:
-    """The check's compiled step, if both that and the plain one fit."""
-    if not check.compiled_reference.fits(limit_bytes):
-        return None
-    # A user's own step runs through its `jit`, which finds only the usual executable.
-    step = compile_traced(check.program.traced, run_once=not isinstance(check, OwnStepCheck))
-    return step.runnable() if step.fits(limit_bytes) else None
-
-
-def reconstruction_error(program: WorkloadStep) -> float:
+def _reconstruction_error(step: Step) -> float:
     """How far the input that `reversible` rebuilds is from the first stack's real input."""
-    workload, stack = program.workload, program.workload.stacks[0]
-    schedule = make_schedule(stack, program.cell.plan)
+    assert isinstance(step, WorkloadStep), "no other step runs under that schedule"
+    workload, stack = step.workload, step.workload.stacks[0]
+    schedule = make_schedule(stack, step.plan)
     assert isinstance(schedule, Reversing)
 
     @jax.jit
     def both(batch: Tree) -> tuple[Tree, Tree]:
         params = workload.init(jax.random.key(0))
-        ctx = first_context(0, 0, jnp.arange(program.cell.batch_size))
+        ctx = first_context(0, 0, jnp.arange(step.cell.batch_size))
         x, shared = workload.embed(params["outer"], batch, ctx)
         side = SideInputs(shared, stack_contexts(workload, ctx)[0])
         store = Gradients(params["stacks"][0], zero_gradient(params["stacks"][0]))
@@ -212,7 +106,7 @@ def reconstruction_error(program: WorkloadStep) -> float:
         state = Backward(store, zero_gradient(y), zero_gradient(shared))
         return schedule.rebuild(state, tape, side)[1], x
 
-    return relative_error(*ranks.whole(both(program.inputs()[1])))
+    return relative_error(*ranks.whole(both(step.inputs()[1])))
 
 
 def check_gradients(
@@ -231,8 +125,10 @@ def check_gradients(
             limit = capacity_bytes if shape is shapes[-1] else min(budget_bytes, capacity_bytes)
             try:
                 check = _check_of(shape, references)
-                if step := _fitting(check, limit):
-                    return _checked(cell, check, step)
+                if check.reference.fits(limit) and (compiled := check.compile()).fits(limit):
+                    return _checked(cell, check, compiled)
+            except Unchecked as reason:
+                return {"warnings": f"gradients not checked: {reason}"}
             except Unsupported:
                 # A user's own step, or its searched plan, may not hold at a smaller shape.
                 if shape is shapes[0]:
@@ -245,23 +141,15 @@ def check_gradients(
     return {"warnings": "gradients not checked: the plain step fits at no shape"}
 
 
-def _checked(cell: Cell, check: Check, step: jax.stages.Compiled) -> Row:
+def _checked(cell: Cell, check: Check, compiled: Compiled) -> Row:
     """The row of a cell, from a check that may be at a smaller shape."""
-    is_own_step = isinstance(check, OwnStepCheck)
-    if not is_own_step and _is_random(check.reference):
-        return {"warnings": "gradients not checked: the model's randomness cannot be turned off"}
-    errors, program = check.errors(step), check.program
-    if errors is None:
-        return {
-            "warnings": "gradients not checked: no argument of a function under "
-            "rematlab.checkpoint has a gradient that is finite and not zero"
-        }
+    errors, step = check.errors(compiled), check.step
     row: Row = {"grad_error": errors.gradient, "grad_check": "full shape"}
     if errors.update is not None:
         row["update_error"] = errors.update
-    if cell.plan.schedule == "reversible" and isinstance(program, WorkloadStep):
-        row["reconstruction_error"] = reconstruction_error(program)
-    if (shape := program.cell).scenario != cell.scenario:
+    if cell.plan.schedule == "reversible":
+        row["reconstruction_error"] = _reconstruction_error(step)
+    if (shape := step.cell).scenario != cell.scenario:
         sizes = {
             "batch_size": shape.batch_size,
             "seq_len": shape.seq_len,
@@ -269,9 +157,8 @@ def _checked(cell: Cell, check: Check, step: jax.stages.Compiled) -> Row:
         }
         row["grad_check"] = "reduced shape: " + ", ".join(f"{k} {v}" for k, v in sizes.items() if v)
         row["warnings"] = f"gradients checked at a {row['grad_check']}"
-    if cell.model.family == "user" and not is_own_step and _is_random(step_of(shape).traced):
-        row["grad_check"] += ", with the model's own dropout off"
+    row["grad_check"] += check.caveat()
     # Only the first rank is sent what a user's own step reports.
-    own = fault_in(errors, check.by_leaf, _narrowest_dtype(program))
+    own = fault_in(errors, check.by_leaf, _narrowest_dtype(step))
     reason = json.loads(ranks.text_of_first(json.dumps(own)))
     return row | {"status": "wrong", "reason": reason} if reason else row

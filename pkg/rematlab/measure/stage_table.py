@@ -109,10 +109,7 @@ CHECK = Stage(
     record="check{code}.parquet",
     waits_for=("plan", "compile"),
     sources=(
-        *(
-            f"measure/{name}.py"
-            for name in ("gradients", "leaves", "own_model", "own_step", "memory")
-        ),
+        *(f"measure/{name}.py" for name in ("gradients", "leaves", "memory", "references/*")),
         "measure/stages/check.py",
     ),
     per_scenario=True,

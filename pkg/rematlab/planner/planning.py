@@ -10,9 +10,10 @@ import numpy as np
 
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.analysis.host_budget import host_budget_bytes
+from rematlab.cells.cell_step import Model
 from rematlab.cells.environment import budget_of, capacity_bytes
-from rematlab.cells.function_step import StepScenario
-from rematlab.cells.steps import Model, model_of, step_of
+from rematlab.cells.steps import model_of, step_of
+from rematlab.cells.user_step import UserStep, call_of
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.models.own_step import OwnStep
 from rematlab.planner.layouts.proof import cheapest
@@ -44,12 +45,13 @@ def _search(cell: Cell, model: Model, say: Say, limits: Limits) -> WorkloadSearc
         )
     if isinstance(program, WorkloadStep):
         return WorkloadSearch(program, say, limits=limits)
+    assert isinstance(program, UserStep)
     return StepSearch(
-        program.scenario.step,
-        program.attempt,
+        program.call,
+        program,
         say,
         capacity_bytes(cell),
-        program.scenario.inputs,
+        program.call.inputs,
         limits=limits,
         devices_per_host=cell.per_host,
     )
@@ -307,7 +309,7 @@ def plan(
     pricing.check_price([cell.settings()["target"]])
     if not isinstance(model, Workload | OwnStep):
         return with_cost(fastest(cell, progress, limits=limits), pricing)
-    given = StepScenario(cell, model) if isinstance(model, OwnStep) else model
+    given = call_of(cell, model) if isinstance(model, OwnStep) else model
     found = replace(fastest(cell, progress, given, limits), model_code=OWN_CODE, _names_model=False)
     # The cell's seq_len says nothing of a model that brings its own batches.
     found = replace(found, tokens_per_s=None) if "seq_len" not in settings else found

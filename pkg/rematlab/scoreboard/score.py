@@ -11,7 +11,7 @@ import jax
 from rematlab.analysis.estimate.memory import peak
 from rematlab.analysis.estimate.work import Work, work_of
 from rematlab.analysis.roofline import Shares, step_s
-from rematlab.cells.estimate.step import abstract_step, kernels_of
+from rematlab.cells.estimate.step import abstract_step
 from rematlab.results.schema import Column
 from rematlab.results.store import write_rows
 from rematlab.scoreboard.fit import Timed, fitted, held_out
@@ -50,7 +50,7 @@ class _Traced(NamedTuple):
 
 
 def _traced(run: Run) -> _Traced:
-    kernels = kernels_of(abstract_step(run.cell()))
+    kernels = abstract_step(run.cell()).kernels
     jax.clear_caches()
     gc.collect()
     return _Traced(work_of(kernels.program), peak(kernels).bytes)

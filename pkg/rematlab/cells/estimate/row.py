@@ -1,23 +1,18 @@
 """One cell's row from its jaxpr alone: what `rematlab estimate` and `compile: false` give."""
 
 import functools
-from typing import NamedTuple
 
-from rematlab.analysis.estimate.fusion import Fused
 from rematlab.analysis.estimate.memory import peak
-from rematlab.analysis.estimate.work import Work, work_of
 from rematlab.analysis.host_budget import host_budget_bytes, host_reason
 from rematlab.analysis.offloading import check_offloading
-from rematlab.analysis.step_reading import StepReading
-from rematlab.cells.analysis import plain_plan, state_row
-from rematlab.cells.caveats import as_computed, target_warnings
+from rematlab.analysis.step import kernels_of
+from rematlab.cells.caveats import target_warnings
+from rematlab.cells.cell_step import plain_plan
 from rematlab.cells.environment import environment_row
-from rematlab.cells.estimate.speed import speed_columns
-from rematlab.cells.estimate.step import abstract_model, abstract_step, kernels_of
-from rematlab.cells.function_step import StepProgram
+from rematlab.cells.estimate.speed import Counts, flop_columns, speed_columns
+from rematlab.cells.estimate.step import abstract_step
 from rematlab.cells.steps import settings_not_taken
-from rematlab.cells.workload_step import WorkloadStep
-from rematlab.ir.flops import Uncountable, live, matmul_flops, useful_flops
+from rematlab.ir.flops import Uncountable
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.units import format_bytes
@@ -29,34 +24,10 @@ MEMORY_ERROR = 0.15
 EXPERTS_MEMORY_ERROR = 0.32
 
 
-class _Counted(NamedTuple):
-    """All of a step's FLOPs, the useful ones, and its kernels."""
-
-    flops: float
-    useful_flops: float
-    work: Work
-
-
-def _counted(program: WorkloadStep | StepProgram, kernels: Fused | None = None) -> _Counted:
-    jaxpr, work = live(program.traced.jaxpr), work_of((kernels or kernels_of(program)).program)
-    return _Counted(matmul_flops(jaxpr), useful_flops(jaxpr), work)
-
-
 @functools.lru_cache(maxsize=64)
-def _counted_plain(plain: Cell) -> _Counted:
-    return _counted(abstract_step(plain))
-
-
-def _speed(cell: Cell, own: _Counted, computed: Cell, ignored: list[str]) -> Row:
-    none = plain_plan(cell.plan)
-    plain = own if cell.plan == none else _counted_plain(cell.replace(plan=none))
-    tokens = 0 if "seq_len" in ignored else cell.batch_size * (cell.seq_len or 0)
-    return {
-        "model_flops": plain.flops or None,
-        "useful_flops": plain.useful_flops or None,
-        "executed_flops": own.flops or None,
-        **speed_columns(own.work, plain.work, computed, plain.useful_flops, tokens),
-    }
+def _counts(cell: Cell) -> Counts:
+    step = abstract_step(cell)
+    return Counts(step.flops, step.useful_flops, step.work)
 
 
 def _verdict(row: Row) -> Row:
@@ -82,31 +53,27 @@ def _doubts(row: Row, cell: Cell) -> list[str]:
 
 
 def estimated_row(cell: Cell) -> Row:
-    """Traces the step on devices that need no compiler. Raises Unsupported as compiling would."""
+    """A cell's row, counted and estimated. Raises Unsupported where compiling would."""
     if not cell.target:
         raise Unsupported("target: an estimate is for an accelerator. Name one, such as h100")
     cell.target.topology(cell.devices, cell.devices_per_host)
-    model = abstract_model(cell)
-    program, ignored = abstract_step(cell, model), settings_not_taken(cell, model)
+    step = abstract_step(cell)
     if cell.target.platform == "gpu":
-        check_offloading(live(program.traced.jaxpr))
-    computed = as_computed(cell, program.traced.jaxpr.jaxpr)
-    row, warnings = environment_row(cell), target_warnings(computed)
-    if isinstance(program, WorkloadStep):
-        row |= state_row(program)
-    else:
-        warnings += StepReading(program.traced).donation_warnings()
+        check_offloading(step.jaxpr)
+    row = environment_row(cell) | step.state_columns()
+    warnings = target_warnings(step.computed_cell) + step.argument_warnings()
     try:
-        kernels = kernels_of(program)
-        row |= _speed(cell, _counted(program, kernels), computed, ignored)
+        kernels, none = step.kernels, plain_plan(cell.plan)
+        plain = step if cell.plan == none else _counts(cell.replace(plan=none))
+        row |= flop_columns(step, plain) | speed_columns(step, plain)
     except Uncountable as error:
-        kernels = kernels_of(program, at_least=True)
+        kernels = kernels_of(step, at_least=True)
         warnings.append(f"no step time: {error}")
     row |= {
         "estimated_peak_bytes": peak(kernels).bytes,
         "estimated_host_bytes": peak(kernels, on_host=True).bytes,
         "host_budget_bytes": host_budget_bytes(cell),
-        "ignored": ", ".join(ignored) or None,
+        "ignored": ", ".join(settings_not_taken(cell, step.model)) or None,
         "comparable": True,
     }
     return row | _verdict(row) | {"warnings": " | ".join(warnings + _doubts(row, cell)) or None}

@@ -1,9 +1,10 @@
-"""A step's estimated time on its target, and where that time goes."""
+"""A step's FLOPs, its estimated time on its target, and where that time goes."""
 
 from typing import NamedTuple
 
 from rematlab.analysis.estimate.work import Launch, Work
 from rematlab.analysis.roofline import Rates, launch_s, rates_of, step_s
+from rematlab.cells.cell_step import CellStep
 from rematlab.results.schema import TIME_PARTS
 from rematlab.spec.cell import Cell
 from rematlab.spec.values import Row
@@ -44,14 +45,33 @@ def time_parts(work: Work, plain: Work, cell: Cell, rates: Rates) -> dict[str, f
     return parts | {"transfer": max(step_s(work, cell, rates=rates) - sum(parts.values()), 0)}
 
 
-def speed_columns(work: Work, plain: Work, cell: Cell, useful_flops: float, tokens: int) -> Row:
-    """The summary's estimated columns of time, for a step of so many tokens; 0 if it has none."""
+class Counts(NamedTuple):
+    """What the columns below read of a plain step. It takes far less memory than the step."""
+
+    flops: float
+    useful_flops: float
+    work: Work
+
+
+def flop_columns(step: CellStep, plain: CellStep | Counts) -> Row:
+    """The summary's FLOPs, of a step and of the same without recomputation. Raises Uncountable."""
+    return {
+        "model_flops": plain.flops or None,
+        "useful_flops": plain.useful_flops or None,
+        "executed_flops": step.flops or None,
+    }
+
+
+def speed_columns(step: CellStep, plain: CellStep | Counts) -> Row:
+    """The summary's estimated columns of time, on the step's target. Raises Uncountable."""
+    cell, tokens, useful = step.computed_cell, step.tokens, plain.useful_flops
     assert cell.target
-    seconds, peak_flops = step_s(work, cell), cell.devices * cell.target.matmul_flops(cell.dtype)
-    parts = time_parts(work, plain, cell, rates_of(cell.target, cell.dtype))
+    seconds = step_s(step.work, cell)
+    peak_flops = cell.devices * cell.target.matmul_flops(cell.dtype)
+    parts = time_parts(step.work, plain.work, cell, rates_of(cell.target, cell.dtype))
     return {
         "estimated_step_s": seconds,
         "estimated_tokens_per_s": tokens / seconds if tokens and seconds else None,
-        "estimated_mfu": useful_flops / seconds / peak_flops if useful_flops and seconds else None,
+        "estimated_mfu": useful / seconds / peak_flops if useful and seconds else None,
         **{f"estimated_{name}_s": value for name, value in parts.items()},
     }

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from rematlab.cells.environment import capacity_bytes, environment_row
 from rematlab.measure.cache import runnable
-from rematlab.measure.gradients import References, check_gradients
+from rematlab.measure.gradients import check_gradients
 from rematlab.measure.memory import measured_peak_bytes
+from rematlab.measure.references.stock_layers import References
 from rematlab.results import files
 from rematlab.results.store import read_rows
 from rematlab.runtime.files import write_text

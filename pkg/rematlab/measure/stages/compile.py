@@ -9,11 +9,9 @@ from pathlib import Path
 import jax
 
 from rematlab import ranks
-from rematlab.analysis.compiler import compile_traced
 from rematlab.cells.analysis import PlainSteps, analyse
-from rematlab.cells.function_analysis import analyse_step
-from rematlab.cells.steps import Model, model_of, step_of
-from rematlab.cells.workload_step import WorkloadStep
+from rematlab.cells.cell_step import Model
+from rematlab.cells.steps import model_of, step_of
 from rematlab.measure import prebuilt
 from rematlab.measure.cache import use_cache
 from rematlab.measure.supervisor import COMPILE_ONLY
@@ -50,9 +48,8 @@ def _refuse_unlike_devices(cell: Cell) -> None:
 
 
 def _can_prebuild(cell: Cell) -> bool:
-    """A streamed state is moved after it is made, and each rank has programs of its own."""
-    will_run = COMPILE_ONLY not in os.environ and not cell.target
-    return will_run and cell.hosts == 1 and not cell.plan.streamed
+    """Whether it will run, and in one process: each rank has programs of its own."""
+    return COMPILE_ONLY not in os.environ and not cell.target and cell.hosts == 1
 
 
 def _compiled(folder: Path, model: Model, plain_steps: PlainSteps, cache: Path) -> list[Row]:
@@ -62,17 +59,12 @@ def _compiled(folder: Path, model: Model, plain_steps: PlainSteps, cache: Path) 
     # An empty cache makes compile_s a cold time; moving its entries spares the later stages.
     with tempfile.TemporaryDirectory(dir=cache) as empty:
         use_cache(empty)
-        program = step_of(cell, model)
-        compiled = compile_traced(program.traced)
-        if isinstance(program, WorkloadStep):
-            analysis = analyse(program, compiled, plain_steps)
-            if analysis.row["status"] in schema.FITS and _can_prebuild(cell):
-                # Only now: a program that was loaded from JAX's cache cannot be saved again.
-                prebuilt.save(
-                    prebuilt.path_of(cache, folder), *program.makers(), compiled.runnable()
-                )
-        else:
-            analysis = analyse_step(program, compiled)
+        step = step_of(cell, model)
+        analysis = analyse(step, plain_steps)
+        fits = analysis.row["status"] in schema.FITS
+        if fits and _can_prebuild(cell) and (makers := step.input_makers()):
+            # Only now: a program that was loaded from JAX's cache cannot be saved again.
+            prebuilt.save(prebuilt.path_of(cache, folder), *makers, step.compiled.runnable())
         for entry in Path(empty).iterdir():
             entry.replace(cache / entry.name)
     if ranks.is_first():

@@ -3,9 +3,8 @@
 import jax
 import numpy as np
 
-from rematlab.analysis.compiler import compile_traced
 from rematlab.measure.gradients import TOLERANCE, check_gradients, fault_in
-from rematlab.measure.own_model import STEPS, OwnModelCheck
+from rematlab.measure.references.jax_grad import STEPS, JaxGradCheck
 from rematlab.models.build import workload_of
 from rematlab.verify.checks.caching import share_compiled
 from rematlab.verify.items import Record, Skip, Workspace, judged
@@ -20,8 +19,8 @@ def against_grad(workspace: Workspace, policy: str) -> Record:
     cell = cell_of(llama(width, 3, width // 2), policy, batch_size=2, seq_len=width)
     # Accelerators round float32 matmuls to fewer bits by default, which would hide real errors.
     with jax.default_matmul_precision("highest"):
-        check = OwnModelCheck(cell, workload_of(cell))
-        errors = check.errors(compile_traced(check.program.traced, run_once=True).runnable())
+        check = JaxGradCheck(cell, workload_of(cell))
+        errors = check.errors(check.compile())
     error, tolerance = float(np.max(np.array(errors, float))), TOLERANCE["float32"]
     detail = (
         f"over {STEPS} steps, off jax.grad by {errors.gradient:.1e} and off Optax by "

@@ -1,4 +1,4 @@
-"""Holds a user's own step under a plan against the same step with `checkpoint` doing nothing.
+"""Checks a user's own step under a plan against the same step with `checkpoint` doing nothing.
 
 The new state would hide a wrong gradient behind a small learning rate, or blow its rounding up
 through Adam. So both sides report what the checkpointed function gives, and the gradients of its
@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from rematlab import ranks
-from rematlab.analysis.compiler import compile_traced
-from rematlab.cells.function_step import StepProgram, StepScenario
-from rematlab.measure.leaves import ByLeaf, differences
-from rematlab.measure.own_model import Errors
+from rematlab.analysis.compiler import Compiled, compile_traced
+from rematlab.analysis.function_step import Call, FunctionStep
+from rematlab.cells.user_step import UserStep
+from rematlab.measure.leaves import differences
+from rematlab.measure.references.check import Check, Errors, Unchecked
 from rematlab.remat.cut.loan import loan_of
 from rematlab.remat.cut.stored import digest_for
 from rematlab.remat.trees import as_double, relative_error
@@ -70,25 +71,25 @@ class _Watcher:
                 self._report(self.results, path, jax.lax.stop_gradient(leaf))
         return result
 
-    def run(self, step: Callable[..., Tree], scenario: StepScenario) -> None:
-        """Take one step from the scenario's first arguments."""
-        args, kwargs = scenario.inputs()
-        jax.block_until_ready(step(*args, **kwargs))
+    def run(self, step: FunctionStep) -> None:
+        """Take one step on new arguments."""
+        args, kwargs = step.call.inputs()
+        jax.block_until_ready(step.jitted(*args, **kwargs))
         jax.effects_barrier()
 
 
 class _Unchanged:
     """The step as it is without rematlab. It runs once, for all plans of a scenario."""
 
-    def __init__(self, scenario: StepScenario) -> None:
-        self._scenario, self._watcher = scenario, _Watcher()
-        self.attempt = scenario.step.under(None, self._watcher)
-        self.compiled = compile_traced(self.attempt.traced)
+    def __init__(self, call: Call) -> None:
+        self._watcher = _Watcher()
+        self._step = call.under(None, self._watcher)
+        self.compiled = compile_traced(self._step.traced)
 
     @functools.cached_property
     def seen(self) -> _Watcher:
         """What one step gave."""
-        self._watcher.run(self.attempt.jitted, self._scenario)
+        self._watcher.run(self._step)
         return self._watcher
 
 
@@ -116,11 +117,11 @@ def _same_oddity(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (np.isnan(a) & np.isnan(b)) | (np.isinf(a) & (a == b))
 
 
-def _for_these_shapes(plan: Plan, scenario: StepScenario) -> Plan:
+def _for_these_shapes(plan: Plan, call: Call) -> Plan:
     """A searched plan's segments, for a check that may be at a smaller batch than the search."""
     if not plan.functions:
         return plan
-    graphs = scenario.step.graphs
+    graphs = call.graphs
     known = (
         any(one.digest == digest_for(one, graph) for one in plan.functions) for graph in graphs
     )
@@ -130,34 +131,30 @@ def _for_these_shapes(plan: Plan, scenario: StepScenario) -> Plan:
     return plan.replace(functions=[one.replace(digest=digest_for(one, g)) for one, g in pairs])
 
 
-class OwnStepCheck:
-    """Both sides get the same keys, so the model's randomness stays on.
+class UnchangedStepCheck(Check):
+    """Both sides take one step with the same keys, so the model's randomness stays on."""
 
-    Attributes:
-        program: The cell's step.
-        reference: The unchanged step, traced.
-        compiled_reference: The same, compiled.
-        by_leaf: What `errors` found of single leaves.
-    """
+    step: UserStep
 
-    by_leaf: ByLeaf
+    def __init__(self, cell: Cell, call: Call) -> None:
+        self._plain, self._watcher = _unchanged(call), _Watcher()
+        cell = cell.replace(plan=_for_these_shapes(cell.plan, call))
+        self.step = UserStep.checked(cell, call, self._watcher)
+        self.reference = self._plain.compiled
 
-    def __init__(self, cell: Cell, scenario: StepScenario) -> None:
-        self._plain, self._watcher = _unchanged(scenario), _Watcher()
-        cell = cell.replace(plan=_for_these_shapes(cell.plan, scenario))
-        self.program = StepProgram(cell, scenario, self._watcher)
-        self.reference, self.compiled_reference = self._plain.attempt.traced, self._plain.compiled
+    def compile(self) -> Compiled:
+        # It runs through its `jit`, which finds only an executable with the usual options.
+        return self.step.compiled
 
-    def errors(self, step: jax.stages.Compiled) -> Errors | None:
-        """Runs one step of `program`, whose `jit` finds the compiled `step` by itself.
-
-        Returns None if the unchanged step gives no gradient to compare with.
-        """
+    def errors(self, compiled: Compiled) -> Errors:
         expected, actual = self._plain.seen, self._watcher
-        actual.run(self.program.attempt.jitted, self.program.scenario)
+        actual.run(self.step)
         has_gradient = any(np.any(np.nan_to_num(one)) for one in expected.gradients.values())
         if not ranks.largest(has_gradient):
-            return None
+            raise Unchecked(
+                "no argument of a function under rematlab.checkpoint has a gradient that is "
+                "finite and not zero"
+            )
         gradients = _comparable(actual.gradients, expected.gradients)
         results = _comparable(actual.results, expected.results)
         self.by_leaf = [("gradient", differences(*gradients))]

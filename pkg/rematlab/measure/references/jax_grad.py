@@ -1,4 +1,4 @@
-"""Holds several steps on a user's model against that model run as it is.
+"""Checks several steps on a user's Workload against `jax.grad` and Optax on the model as it is.
 
 The gradient comes from plain `jax.grad` of a Python loop over the layers. The update comes from the
 optimizer on the model's own tree, given our gradient: Adam would turn the rounding noise in a
@@ -16,9 +16,10 @@ import numpy as np
 import optax
 
 from rematlab import ranks
-from rematlab.analysis.compiler import compile_traced
+from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.measure.leaves import ByLeaf, by_layer, differences
+from rematlab.measure.leaves import by_layer, differences
+from rematlab.measure.references.check import MAX_TRIES, Check, Errors, is_random, refuse_random
 from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.trees import as_double, floats, relative_error, take, with_floats
 from rematlab.spec.cell import Cell
@@ -30,16 +31,6 @@ from rematlab.train.passes import first_context, stack_contexts
 from rematlab.workload import Context, Tree, Workload, map_parts, original_of
 
 STEPS = 3
-# In float16, steps are left out until the loss scale has fallen far enough.
-MAX_TRIES = 20
-
-
-class Errors(NamedTuple):
-    """The largest relative differences over some steps. None where nothing was compared."""
-
-    gradient: float
-    loss: float
-    update: float | None = None
 
 
 class _Seen(NamedTuple):
@@ -87,39 +78,32 @@ def _without_randomness(workload: Workload, unroll: bool | None) -> Workload:
     return dataclasses.replace(looped, stacks=stacks, embed=embed, head=head)
 
 
-class OwnModelCheck:
-    """Both sides, with the model's own randomness off.
+class JaxGradCheck(Check):
+    """Both sides take `STEPS` steps, with the model's own randomness off."""
 
-    Attributes:
-        program: The cell's step.
-        reference: The plain loss and gradient, traced.
-        compiled_reference: The same, compiled.
-        by_leaf: What `errors` found of single leaves.
-    """
-
-    by_leaf: ByLeaf
+    step: WorkloadStep
 
     def __init__(self, cell: Cell, given: Workload) -> None:
         self._workload = given if given.optimizer else with_optimizer(given, optimizer_of(cell))
         self._optimizer = self._workload.optimizer
         seeing = optax.chain(_SEE_GRADIENT, self._optimizer)
-        self.program = WorkloadStep(
+        self.step = WorkloadStep(
             cell, with_optimizer(_without_randomness(self._workload, cell.plan.unroll), seeing)
         )
         shapes = (
-            self.program.train_step.state_shapes.params,
-            self.program.batch_shapes(cell.batch_size),
+            self.step.train_step.state_shapes.params,
+            self.step.batch_shapes(cell.batch_size),
         )
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         self._arrange = own_tree_for(self._optimizer, self._workload, floats(shapes[0]))
         plain = jax.jit(without_randomness(self._loss_and_gradient))
-        self.reference = plain.trace(*shapes, np.int32(0), np.float32(1))
-        self.compiled_reference = compile_traced(self.reference, run_once=True)
+        self._traced_reference = plain.trace(*shapes, np.int32(0), np.float32(1))
+        self.reference = compile_traced(self._traced_reference, run_once=True)
 
     def _loss_and_gradient(self, params: Tree, batch: Tree, step: Tree, scale: Tree) -> Tree:
         original = original_of(self._workload)
         run = original.loss if original else functools.partial(_plain_loop, self._workload)
-        examples = jnp.arange(self.program.cell.batch_size, dtype=jnp.int32)
+        examples = jnp.arange(self.step.cell.batch_size, dtype=jnp.int32)
         ctx = first_context(step, jnp.uint32(0), examples)
 
         def scaled_loss(trained: Tree) -> tuple[jax.Array, jax.Array]:
@@ -144,17 +128,21 @@ class OwnModelCheck:
         updates, state = updated(self._optimizer, self._own_tree(grads), state, widened(own), loss)
         return state, own, optax.apply_updates(own, updates)
 
-    def errors(self, step: jax.stages.Compiled) -> Errors:
-        """Runs `STEPS` steps of the compiled `program`, beside the reference."""
-        reference = self.compiled_reference.runnable()
-        state, batch = self.program.inputs()
+    def caveat(self) -> str:
+        has_dropout = is_random(WorkloadStep(self.step.cell, self._workload).traced)
+        return ", with the model's own dropout off" if has_dropout else ""
+
+    def errors(self, compiled: Compiled) -> Errors:
+        refuse_random(self._traced_reference)
+        run, reference = compiled.runnable(), self.reference.runnable()
+        state, batch = self.step.inputs()
         whole_batch, plain_state = ranks.whole(batch), None
         found: list[tuple[float, ...]] = []
         self.by_leaf = []
         plain_update: Callable[..., Tree] = jax.jit(self._plain_update)
         for number in range(MAX_TRIES):
             before = ranks.whole(state.params)
-            state, metrics = step(state, batch)
+            state, metrics = run(state, batch)
             metrics, grads = ranks.whole((metrics, _seen(state.opt_state)))
             if metrics.get("overflowed"):
                 continue

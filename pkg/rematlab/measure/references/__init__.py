@@ -1,0 +1,1 @@
+"""What a cell's gradient is checked against: one reference for each kind of model."""
