@@ -46,9 +46,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("rematlab")
     if name not in _HOMES:
         raise AttributeError(f"module 'rematlab' has no attribute {name!r}")
-    if name in ("inspect", "jit", "plan", "target_devices", "fit"):
-        # These compile for absent TPUs or offload, and the variables count only before JAX starts.
-        importlib.import_module("rematlab.runtime.process").set_up_library()
     return getattr(importlib.import_module(f"rematlab.{_HOMES[name]}"), name)
 
 

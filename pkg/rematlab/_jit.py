@@ -17,6 +17,7 @@ from rematlab.search.planned import Planned
 from rematlab.spec.errors import InputError
 from rematlab.spec.target import resolve_target
 from rematlab.spec.units import budget_bytes
+from rematlab.upstream.start_up import set_default_variables
 from rematlab.workload import Tree
 
 
@@ -106,6 +107,7 @@ def jit(
         offload: With False, no plan keeps tensors in the host's memory.
         options: Those of `jax.jit`. Donate the state, or the old and the new one both count.
     """
+    set_default_variables()
     if step is None:
         return functools.partial(jit, budget=budget, offload=offload, **options)
     jax.jit(step, **options)  # It checks the options now, and not at the first call.

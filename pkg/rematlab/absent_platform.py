@@ -1,6 +1,7 @@
 """Tells the code that is being traced whether it is for hardware that is not here."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 
 import jax
@@ -18,7 +19,13 @@ def tracing_for(target: Target | str | None) -> Iterator[None]:
 
     A bare "gpu" stands for a card with every kernel, and "tpu" for any TPU.
     """
-    with _ABSENT((target.platform, target.chip) if isinstance(target, Target) else (target, None)):
+    hardware = (target.platform, target.chip) if isinstance(target, Target) else (target, None)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_ABSENT(hardware))
+        if target:
+            # Only a trace for absent hardware loads our kernels.
+            stand_in = importlib.import_module("rematlab.kernels.stand_in")
+            stack.enter_context(stand_in.replacing_cudnn())
         yield
 
 

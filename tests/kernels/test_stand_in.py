@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,8 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 import rematlab
 from rematlab.absent_platform import tracing_for
 from rematlab.ir.flops import live, matmul_flops
-from rematlab.kernels import stand_in
+from rematlab.ir.jaxprs import equations
+from rematlab.ir.scopes import STAND_IN_SCOPE
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.target import resolve_target
 from rematlab.train.mesh import make_mesh
@@ -95,6 +98,30 @@ def test_on_a_card_that_is_here_the_call_is_jaxs_own(monkeypatch):
     assert calls(jax.make_jaxpr(both_ways, 0)(cudnn, *arrays(10))) == ["fwd", "bwd"]
 
 
+def test_overlapping_threads_each_get_their_own_attention_and_leave_jax_as_it_was(monkeypatch):
+    use_card(monkeypatch)
+    before, inputs = dict(vars(jax_cudnn)), arrays(10)
+    has_entered, may_trace = threading.Event(), threading.Event()
+
+    def kernels():
+        return calls(jax.make_jaxpr(lambda *x: both_ways(cudnn, *x))(*inputs))
+
+    def for_an_absent_card():
+        with tracing_for("gpu"):
+            has_entered.set()
+            may_trace.wait(60)
+            return kernels()
+
+    with ThreadPoolExecutor(1) as pool:
+        with tracing_for("gpu"):
+            absent = pool.submit(for_an_absent_card)
+            has_entered.wait(60)
+        here = kernels()
+        may_trace.set()
+    assert (here, absent.result()) == (["fwd", "bwd"], [])
+    assert vars(jax_cudnn) == before
+
+
 @pytest.mark.parametrize(
     "policy",
     [
@@ -119,7 +146,8 @@ def test_it_traces_inside_a_users_shard_map():
     split = jax.P("data")
     mapped = jax.shard_map(kernel, mesh=make_mesh(2), in_specs=split, out_specs=split)
     with tracing_for("gpu"):
-        assert stand_in.substituted(jax.make_jaxpr(both_ways, 0)(mapped, *arrays(10)).jaxpr)
+        jaxpr = jax.make_jaxpr(both_ways, 0)(mapped, *arrays(10)).jaxpr
+    assert any(STAND_IN_SCOPE in str(one.source_info.name_stack) for one in equations(jaxpr))
 
 
 MODELS = """

@@ -137,12 +137,16 @@ def test_a_gpu_may_pin_the_hosts_memory_unless_the_user_says(machine, monkeypatc
 
 @pytest.mark.parametrize("has_started", [False, True])
 @pytest.mark.parametrize("name", ["jit", "plan", "fit"])
-def test_the_library_raises_that_limit_only_while_xla_will_still_read_it(
+def test_a_call_raises_that_limit_only_while_xla_will_still_read_it(
     machine, monkeypatch, name, has_started
 ):
     machine.put("dev/nvidia0")
     monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: has_started)
-    getattr(rematlab, name)
+    function = getattr(rematlab, name)
+    assert PINNED not in os.environ
+    bad_input = {"jit": {"step": abs, "budget": "?"}, "plan": {"model": "?"}}
+    with pytest.raises(InputError):
+        function(**bad_input.get(name, {"config": {}, "output": machine.root}))
     assert (PINNED in os.environ) != has_started
 
 

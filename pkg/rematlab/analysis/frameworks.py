@@ -41,7 +41,7 @@ def _methods(base: type) -> Iterator[CodeType]:
 
 
 class Frameworks:
-    """Those that a step uses, from all the functions that ran in its forward pass."""
+    """The frameworks that a step uses, told from the functions that ran in its forward pass."""
 
     def __init__(self, running: set[CodeType]) -> None:
         # A user's module may call nothing of its framework, so its class has to tell.
@@ -57,7 +57,7 @@ class Frameworks:
         return {self._owners.get(code) or _framework_of(code) for code in functions}
 
     def checkpoint_for(self, function: CodeType, stacks: Sequence[Stack]) -> Checkpoint:
-        """For a function, given the stacks of the operations that it makes."""
+        """Choose the checkpoint for a function, from the call stacks of the step's operations."""
         parts = [(stack, stack.index(function)) for stack in stacks if function in stack]
         around = self._among({code for stack, place in parts for code in stack[:place]})
         within = self._among({code for stack, place in parts for code in stack[place + 1 :]})

@@ -5,14 +5,14 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
-from jax._src.config import trace_context
 
 from rematlab.remat.cut.objects import with_static
+from rematlab.upstream.jitted import donated_by_equinox, trace_settings
 from rematlab.workload import Tree
 
 
 class Arguments(NamedTuple):
-    """Those of one call."""
+    """The positional and keyword arguments of one call."""
 
     args: tuple[Tree, ...]
     kwargs: dict[str, Tree]
@@ -34,7 +34,7 @@ def _static_places(function: Callable[..., Tree], options: dict[str, Any]) -> se
 
 
 def _type_of(leaf: Tree) -> object:
-    """JAX's own type, for which it traces anew, and a sharding, for which it compiles anew."""
+    """A leaf's part of the cache key: its JAX type, and any sharding over several devices."""
     sharding = getattr(leaf, "sharding", None)
     return jax.typeof(leaf), sharding if sharding is not None and sharding.num_devices > 1 else None
 
@@ -57,7 +57,7 @@ class Jittable:
         self._static = _static_places(function, options or {})
 
     def prepared(self, args: Tree, kwargs: Tree) -> tuple[Arguments, Hashable]:
-        """The arguments as JAX takes them, and a key that is equal where one program serves."""
+        """Return the arguments as JAX takes them, and the cache key of their compiled program."""
         if self.options is None:
             return Arguments(args, kwargs), None
         static, traced = {}, {}
@@ -72,22 +72,17 @@ class Jittable:
         leaves, structure = jax.tree.flatten(list(traced.values()))
         types = tuple(map(_type_of, leaves))
         statics = tuple((place, type(value), value) for place, value in static.items())
-        key = structure, tuple(traced), statics, types, trace_context()
+        key = structure, tuple(traced), statics, types, trace_settings()
         every = static | traced
         positional = tuple(every[index] for index in range(len(args)))
         return Arguments(positional, {name: every[name] for name in kwargs}), key
 
 
 def as_jittable(function: Any, argument_count: int) -> Jittable:
-    """For a plain function, or one from `jax.jit`, `nnx.jit`, `eqx.filter_jit` or our own `jit`."""
+    """Wrap a plain function, or one from `jax.jit`, `nnx.jit`, `eqx.filter_jit` or our `jit`."""
     if isinstance(function, Jittable):
         return function
-    if hasattr(function, "donate_rest"):
+    if (donated := donated_by_equinox(function, argument_count)) is not None:
         # Equinox's wrapper gives no jaxpr, so its function is jitted anew in the same way.
-        donated = tuple(
-            place
-            for place in range(argument_count)
-            if (function.donate_rest if place else function.donate_first)
-        )
         return Jittable(function.__wrapped__, {"donate_argnums": donated}, arrays_only=True)
     return Jittable(function, None if hasattr(function, "trace") else {})

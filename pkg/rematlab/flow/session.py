@@ -2,7 +2,6 @@
 when jobs are about to run."""
 
 import functools
-import logging
 import os
 import re
 import sys
@@ -27,6 +26,7 @@ from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.paths import path_from
 from rematlab.spec.yaml_text import parse_yaml
 from rematlab.upstream import snakemake_hooks as hooks
+from rematlab.upstream import snakemake_settings as settings
 
 _SPLIT_NUMBER = re.compile(r"=\s*[\[{].*\d,\d")
 # Held until the process ends, however it ends.
@@ -35,14 +35,11 @@ _LOCKS: dict[Path, FileLock] = {}
 
 def _sources(workflow: Any, config: dict[str, Any]) -> list[Source]:
     """The config's layers, read again: Snakemake drops duplicate keys, and guesses types."""
-    if workflow.modifier.parent_modifier:
+    if settings.is_module(workflow):
         return [Source("the module's config", {key.lower(): v for key, v in config.items()})]
-    given = [Path(path) for path in workflow.overwrite_configfiles]
-    named = [Path(path) for path in workflow.configfiles[len(given) :]]
-    if workflow.config_settings.replace_workflow_config and given:
-        named = []
-    typed = {key.lower(): value for key, value in workflow.config_settings.config.items()}
-    return [*map(Source.file, named + given), *([Source("--config", typed)] if typed else [])]
+    typed = {key.lower(): value for key, value in settings.typed_config(workflow).items()}
+    in_files = map(Source.file, settings.config_files(workflow))
+    return [*in_files, *([Source("--config", typed)] if typed else [])]
 
 
 def _lock_path(output: Path) -> Path:
@@ -64,11 +61,6 @@ def claim(output: Path) -> None:
         raise InputError(f"{output}: cannot write there: {error.strerror}. Name another") from None
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Drops the lines about each job that say less than the job's own line and the step count."""
-    return not str(record.msg).startswith(("Select jobs", "Execute ", "Finished jobid", "Touching"))
-
-
 def _for_job(sources: list[Source]) -> Grid:
     """In a cluster's job. Reading the config again would be slow, and it may have changed."""
     output = load_options(sources, ["output"]).output
@@ -80,7 +72,7 @@ def _forced(workflow: Any, command: dict[str, Any], grid: Grid) -> tuple[str, ..
     """The first of the grid's stages that --forceall or --forcerun names, and those after it."""
     stages = tuple(dict.fromkeys(task.stage.name for task in grid.tasks.values()))
     for index, stage in enumerate(stages):
-        rule = workflow.modifier.modify_rulename(stage)
+        rule = settings.rule_name(workflow, stage)
         if command.get("forceall") or rule in (command.get("forcerun") or ()):
             return stages[index:]
     return ()
@@ -88,10 +80,10 @@ def _forced(workflow: Any, command: dict[str, Any], grid: Grid) -> tuple[str, ..
 
 def _open(workflow: Any, own_config: dict[str, Any]) -> tuple[Grid, Jobs]:
     sources = _sources(workflow, own_config)
-    if not workflow.is_main_process:
+    if settings.is_job(workflow):
         grid = _for_job(sources)
         return grid, Jobs(grid)
-    command = _command_line()
+    command = settings.command_line()
     with located("--config"):
         for text in filter(_SPLIT_NUMBER.search, command.get("config") or ()):
             # Snakemake has split `[1,024]` in two already.
@@ -110,7 +102,7 @@ def _open(workflow: Any, own_config: dict[str, Any]) -> tuple[Grid, Jobs]:
     grid = Grid(config, 1 + command.get("retries", 0) if on_cluster else None)
     grid.forced, jobs = _forced(workflow, command, grid), Jobs(grid)
     if not command.get("verbose"):
-        logging.getLogger("snakemake.logging").addFilter(_is_news)
+        hooks.shorten_log()
     hooks.before_jobs(workflow, functools.partial(_start, grid, jobs))
     hooks.before_deleting(workflow, functools.partial(_check_outputs, grid, targets))
     return grid, jobs
@@ -190,12 +182,6 @@ def finish(grid: Grid, jobs: Jobs) -> None:
     if _lock_path(grid.output) in _LOCKS:
         jobs.clear()
     grid.print_answer()
-
-
-def _command_line() -> dict[str, Any]:
-    """Snakemake's arguments and those of its profiles, which it does not show to a Snakefile."""
-    cli = sys.modules.get("snakemake.cli")
-    return vars(cli.parse_args(sys.argv[1:])[1]) if cli else {}
 
 
 def open_grid(workflow: Any, config: dict[str, Any]) -> tuple[Grid, Jobs]:

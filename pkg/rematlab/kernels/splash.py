@@ -7,7 +7,6 @@ are kept as they were given and not as transposed copies.
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 from rematlab.ir.scopes import SPLASH_SCOPE, STEPS_SCOPE
 from rematlab.kernels.per_device import Shares
 from rematlab.kernels.tiles import Pattern
+from rematlab.upstream.splash import Kernels
 
 LANES = 128
 MAX_HEAD_DIM = 256
@@ -108,38 +108,21 @@ def schedules(problem: Problem) -> tuple[Schedule, Schedule]:
     return along_rows(is_live, idle_first=False), Schedule(by_key.fetch.T, by_key.is_live.T)
 
 
-def _library() -> ModuleType:
-    """JAX's kernels. Importing Pallas is slow, and only a TPU needs it."""
-    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
-
-    return splash_attention_kernel
-
-
-def _mask_info(problem: Problem, schedule: Schedule) -> Any:
-    """A schedule as the kernels read it, in small integers, since scalar memory is scarce."""
-    return _library().mask_info_lib.MaskInfo(
-        data_next=jnp.asarray(schedule.fetch[None].astype(np.int16)),
-        mask_next=None,
-        block_mask=jnp.asarray(schedule.is_live[None].astype(np.int8)),
-        partial_mask_blocks=None,
-        q_sequence=jnp.arange(problem.queries, dtype=jnp.int32) if problem.pattern.causal else None,
-    )
-
-
-def _options(problem: Problem) -> dict[str, Any]:
-    """The settings that all three kernels take."""
+def _kernels(problem: Problem, schedule: Schedule) -> Kernels:
+    """JAX's kernels, set up for a problem and one of its schedules."""
     window = problem.pattern.window
 
     def allowed(queries: jax.Array, keys: jax.Array) -> jax.Array:
         return (keys <= queries) & (queries < keys + window) if window else keys <= queries
 
-    return {
-        "is_mqa": False,
-        "mask_value": _library().DEFAULT_MASK_VALUE,
-        "mask_function": allowed if problem.pattern.causal else None,
-        "attn_logits_soft_cap": problem.pattern.cap,
-        "interpret": problem.interpret,
-    }
+    return Kernels(
+        *schedule,
+        queries=problem.queries,
+        blocks=(problem.query_block, problem.key_block, _block(problem.key_block, BLOCK)),
+        allowed=allowed if problem.pattern.causal else None,
+        cap=problem.pattern.cap,
+        interpret=problem.interpret,
+    )
 
 
 def _for_each_example(kernel: Callable[..., Any], schedule: Schedule, *inputs: jax.Array) -> Any:
@@ -157,22 +140,11 @@ def _forward_kernel(
     problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and the log of each softmax's sum as `[batch, heads, positions]`."""
-    library, (by_query, _) = _library(), schedules(problem)
-    kernel = functools.partial(
-        library._splash_attention_forward,
-        _mask_info(problem, by_query),
-        segment_ids=None,
-        sinks=None,
-        block_sizes=library.BlockSizes(
-            problem.query_block, problem.key_block, _block(problem.key_block, BLOCK)
-        ),
-        residual_checkpoint_name=None,
-        save_residuals=True,
-        **_options(problem),
-    )
+    by_query, _ = schedules(problem)
+    kernel = _kernels(problem, by_query).forward
     with jax.named_scope(SPLASH_SCOPE):
         inputs = map(_heads_first, (q * q.shape[3] ** -0.5, k, v))
-        out, (lse,) = _for_each_example(kernel, by_query, *inputs)
+        out, lse = _for_each_example(kernel, by_query, *inputs)
         return _heads_first(out), lse
 
 
@@ -191,27 +163,13 @@ def _backward_kernels(
     JAX's fused backward kernel saves two matmuls of seven, but writes a copy of the queries'
     gradient for each block of keys, so that its memory grows with the square of the length.
     """
-    library, (by_query, by_key) = _library(), schedules(problem)
-    layouts = dict.fromkeys(("q_layout", "k_layout", "v_layout"), library.QKVLayout.HEAD_DIM_MINOR)
-    options = _options(problem) | layouts | {"bq": problem.query_block, "bkv": problem.key_block}
-    dq_info, dkv_info = _mask_info(problem, by_query), _mask_info(problem, by_key)
-
-    def for_queries(q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> jax.Array:
-        return library._splash_attention_bwd_dq(
-            q, k, v, None, None, *rest, mask_info=dq_info, **options
-        )
-
-    def for_keys(q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Any:
-        own = {"bkv_compute": _block(problem.key_block, BLOCK), "use_fused_bwd_kernel": False}
-        return library._splash_attention_bwd_dkv(
-            q, k, v, None, None, *rest, mask_info=dkv_info, **own, **options
-        )
-
+    by_query, by_key = schedules(problem)
+    for_queries, for_keys = _kernels(problem, by_query).dq, _kernels(problem, by_key).dk_and_dv
     with jax.named_scope(SPLASH_SCOPE):
         scale = q.shape[3] ** -0.5
         delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
         q, k, v, d_out, delta = map(_heads_first, (q * scale, k, v, d_out, delta))
-        _, dk, dv = _for_each_example(for_keys, by_key, q, k, v, lse, d_out, delta)
+        dk, dv = _for_each_example(for_keys, by_key, q, k, v, lse, d_out, delta)
         dq = _for_each_example(for_queries, by_query, q, k, v, lse, d_out, delta)
         return tuple(map(_heads_first, (dq * scale, dk, dv)))
 

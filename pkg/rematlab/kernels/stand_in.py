@@ -4,16 +4,12 @@ JAX asks the local card and driver about that call while it traces, and XLA need
 it. So within `tracing_for` the blockwise kernel takes its place. Elsewhere the call is JAX's own.
 """
 
-import functools
-import inspect
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
-from jax._src.nn import functions as jax_nn
 
 from rematlab.absent_platform import absent_platform
 from rematlab.ir.scopes import STAND_IN_SCOPE
@@ -22,6 +18,7 @@ from rematlab.kernels.cudnn import max_head_dim
 from rematlab.kernels.hardware import traced_hardware
 from rematlab.kernels.tiles import Pattern
 from rematlab.spec.errors import Unsupported
+from rematlab.upstream.cudnn import MaskType, Replacement
 
 _OR_XLA = 'or use implementation="xla"'
 
@@ -68,7 +65,7 @@ def _stand_in(
     q_seqlen: jax.Array | None = None,
     kv_seqlen: jax.Array | None = None,
     scale: float = 1.0,
-    mask_type: jax_cudnn.MaskType = jax_cudnn.MaskType.NO_MASK,
+    mask_type: MaskType = MaskType.NO_MASK,
     sliding_window_length: int | None = None,
     qkv_layout: str = "BTNH",
     seed: int = 0,
@@ -125,37 +122,13 @@ def _whole_mask(mask: jax.Array, q: jax.Array, k: jax.Array, pattern: Pattern) -
     return mask_bqk
 
 
-def _or_stand_in(real: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(real)
-
-    def is_default(name: str, value: object) -> bool:
-        default = signature.parameters[name].default
-        return value is default or (isinstance(value, int | float | tuple) and value == default)
-
-    @functools.wraps(real)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not absent_platform():
-            return real(*args, **kwargs)
-        given = signature.bind(*args, **kwargs).arguments
-        return _stand_in(**{name: x for name, x in given.items() if not is_default(name, x)})
-
-    return call
+def _refuse_other_call() -> NoReturn:
+    raise _beyond_stand_in("this call, but only `jax.nn.dot_product_attention`")
 
 
-def _or_refusal(real: Callable[[], int]) -> Callable[[], int]:
-    @functools.wraps(real)
-    def call() -> int:
-        if absent_platform():
-            raise _beyond_stand_in("this call, but only `jax.nn.dot_product_attention`")
-        return real()
-
-    return call
+def replacing_cudnn() -> AbstractContextManager[None]:
+    """Within this, a trace for absent hardware gets the stand-in in place of cuDNN's attention."""
+    return _REPLACEMENT.in_place()
 
 
-@functools.cache
-def install() -> None:
-    """Puts the stand-in behind JAX's ways to cuDNN's attention, for the rest of the process."""
-    attention = _or_stand_in(jax_cudnn.dot_product_attention)
-    jax_nn.cudnn_dot_product_attention = jax_cudnn.dot_product_attention = attention
-    # Every other way, such as paged attention, starts by asking for the library's version.
-    jax_cudnn.check_cudnn_version = _or_refusal(jax_cudnn.check_cudnn_version)
+_REPLACEMENT = Replacement(_stand_in, _refuse_other_call, lambda: bool(absent_platform()))

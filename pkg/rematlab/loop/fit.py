@@ -41,6 +41,7 @@ from rematlab.spec.training import TrainConfig, load_training
 from rematlab.spec.units import format_bytes
 from rematlab.train import loss_scale
 from rematlab.train.state import TrainState
+from rematlab.upstream.start_up import set_default_variables
 
 KEEP_LATEST = 2
 FLUSH_EVERY_S = 30
@@ -364,6 +365,7 @@ def fit(
         OSError: If the disk is full. The last good checkpoint is kept.
         KeyboardInterrupt: After Ctrl-C, once a checkpoint is saved.
     """
+    set_default_variables()
     source = Source("config", config) if isinstance(config, Mapping) else Source.file(Path(config))
     stop = Stop()
     done = run_training(load_training(source), Path(output), callbacks, metrics, progress, stop)

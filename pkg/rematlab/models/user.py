@@ -12,7 +12,6 @@ from typing import Any
 import jax
 
 from rematlab.absent_platform import tracing_for
-from rematlab.kernels import stand_in
 from rematlab.models.arguments import fitted
 from rematlab.models.own_step import OwnStep
 from rematlab.spec.cell import Cell
@@ -22,9 +21,6 @@ from rematlab.workload import Workload
 
 # The settings that a workload's function gets if it has an argument of that name.
 OFFERED = ("seq_len", "dtype", "param_dtype", "kernels")
-
-# Before any model of a user's is loaded or traced. It changes nothing outside `tracing_for`.
-stand_in.install()
 
 
 @functools.cache

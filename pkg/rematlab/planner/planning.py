@@ -31,6 +31,7 @@ from rematlab.spec.errors import InputError, Unsupported
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.pricing import Pricing
 from rematlab.spec.units import format_bytes
+from rematlab.upstream.start_up import set_default_variables
 from rematlab.workload import Workload
 
 FRONTIER_BUDGETS = 7
@@ -298,6 +299,7 @@ def plan(
     Raises:
         NothingFits: With the least that was found.
     """
+    set_default_variables()
     if isinstance(model, Workload) and model.sample_batch is None:
         raise InputError("model: has no sample_batch. Add one, to give the batch's shape")
     settings |= {} if budget is None else {"memory_limit": budget}

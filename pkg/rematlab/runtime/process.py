@@ -4,7 +4,6 @@ import ctypes
 import gc
 import os
 import platform
-import sys
 from typing import Literal
 
 from rematlab.runtime import host
@@ -63,15 +62,6 @@ def set_up(cell: Cell | None, allocator: Allocator = "default") -> None:
         for option, value in _MALLOC_OPTIONS[allocator].items():
             ctypes.CDLL(None).mallopt(option, value)
         _allocator = allocator
-
-
-def set_up_library() -> None:
-    """Give a user's own process our defaults, if JAX has not yet started its devices."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    # Set later, the limit on pinned memory would be believed by the planner and not by XLA.
-    is_late = bridge is not None and bridge.backends_are_initialized()
-    for key, value in (host.tpu_defaults() | ({} if is_late else host.pinned_defaults())).items():
-        os.environ.setdefault(key, value)
 
 
 def allocator() -> Allocator:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from rematlab.spec.errors import InputError, located, quote, unknown
-from rematlab.spec.hf_config import translate
 from rematlab.spec.hub import is_hub_model, local_source, model_file, read_json
 from rematlab.spec.model import Model, ModelSpec
 from rematlab.spec.paths import is_user_model, path_from
@@ -118,6 +117,9 @@ def named_policy(name: str) -> Plan:
 
 
 def _hub_model(reference: str, folder: Path) -> dict[str, Any]:
+    # It loads every family, which a policy or a built-in model does not need.
+    from rematlab.spec.hf_config import translate
+
     repository, at, revision = reference.strip()[3:].strip().partition("@")
     name = repository.rpartition("/")[2] + at + revision
     if path := local_source(reference, folder):

@@ -45,10 +45,5 @@ class TuningSettings(Value):
         """What an adapter's product is multiplied by."""
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1
 
-    def without_adapters(self) -> Self:
-        """The model that the adapters are added to."""
-        fields = TuningSettings.model_fields
-        return self.replace(**{name: field.default for name, field in fields.items()})
-
 
 TUNING_KEYS = tuple(TuningSettings.model_fields)

@@ -3,10 +3,13 @@
 Such a compiler drops optimization barriers before it merges equal computations, so outside a loop
 it keeps what the plan says to compute again. It cannot merge across a conditional. So each
 segment's backward pass goes into one, whose condition is always true and follows from its gradient.
+
+Checked on JAX 0.10.2, 0.11.2, 0.12.1 and 0.12.2. Of these, 0.10.2 is known to need it.
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,6 @@ from jax.interpreters.ad import JVPTracer, Zero
 
 from rematlab.absent_platform import absent_platform
 from rematlab.ir.jaxprs import Atom, equations, scan_counts, type_of, variables, with_parts
-from rematlab.workload import Tree
 
 Arrays = Sequence[jax.Array]
 
@@ -88,7 +90,7 @@ def in_order(run: Callable[[Arrays], Arrays], jaxpr: Jaxpr, inputs: Arrays) -> A
     if not is_needed or is_forward_mode or _may_leave_a_scan_without_gradient(jaxpr):
         return run(inputs)
 
-    def forward(primals: Sequence[CustomVJPPrimal]) -> tuple[Arrays, Tree]:
+    def forward(primals: Sequence[CustomVJPPrimal]) -> tuple[Arrays, Any]:
         def of_active(active: dict[int, jax.Array]) -> Arrays:
             return run([active.get(index, one.value) for index, one in enumerate(primals)])
 
@@ -96,11 +98,11 @@ def in_order(run: Callable[[Arrays], Arrays], jaxpr: Jaxpr, inputs: Arrays) -> A
         results, pullback = jax.vjp(of_active, active)
         return results, (pullback, dict.fromkeys(active))
 
-    def backward(kept: Tree, gradients: Sequence[jax.Array | SymbolicZero]) -> tuple[Tree]:
+    def backward(kept: Any, gradients: Sequence[jax.Array | SymbolicZero]) -> tuple[Any]:
         pullback, active = kept
         given = [one for one in gradients if not isinstance(one, SymbolicZero)]
 
-        def pull(*arrays: jax.Array) -> Tree:
+        def pull(*arrays: jax.Array) -> Any:
             # A real zero times an infinite derivative would be NaN, which plain JAX avoids.
             rest = iter(arrays)
             return pullback(

@@ -1,10 +1,13 @@
-"""The moments at which Snakemake is about to change files.
+"""Hooks into Snakemake: its log, and the moments at which it is about to change files.
 
 Snakemake reads a Snakefile for every question, such as a graph or a summary. Its `onstart` cannot
 take the place of these hooks: that is skipped in a module and under `--no-hooks`, and runs under
 `--touch`.
+
+Checked on Snakemake 9.27.2.
 """
 
+import logging
 from collections.abc import Callable
 
 from snakemake.api import Workflow
@@ -34,3 +37,11 @@ def before_deleting(workflow: Workflow, action: Callable[[], None]) -> None:
         delete_output(only_temp=only_temp, dryrun=dryrun)
 
     workflow.delete_output = act_and_delete
+
+
+def shorten_log() -> None:
+    """Drop the lines about each job that say less than the job's own line and the step count."""
+    starts = ("Select jobs", "Execute ", "Finished jobid", "Touching")
+    logging.getLogger("snakemake.logging").addFilter(
+        lambda record: not str(record.msg).startswith(starts)
+    )

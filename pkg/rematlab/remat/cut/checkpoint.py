@@ -17,7 +17,7 @@ from rematlab.ir.jaxprs import is_float
 from rematlab.remat.cut.evaluate import evaluate
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.held import HeldArrays
-from rematlab.remat.cut.loan import Loan, loan_of
+from rematlab.remat.cut.loan import TraceArguments, loan_of
 from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
 from rematlab.spec.catalog import resolve_policy
 from rematlab.spec.errors import InputError, located, quote
@@ -28,7 +28,7 @@ from rematlab.workload import Tree
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 Watch = Callable[[Callable[..., Tree], Tree], Tree]
-"""Calls a function with `(args, kwargs)`, and may look at what goes in and comes out."""
+"""A hook that calls a function with `(args, kwargs)`, and may look at its input and output."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,7 +58,7 @@ _INSIDE = Choosing(None)
 
 @contextlib.contextmanager
 def choosing(choice: Choosing) -> Iterator[None]:
-    """Within this, `checkpoint` without a plan follows `choice`."""
+    """A context in which each `checkpoint` without a plan of its own follows `choice`."""
     with _CHOOSING(choice):
         yield
 
@@ -71,7 +71,7 @@ def _read(plan: Plan | str | os.PathLike[str]) -> Plan:
 
 
 def _noting_gradients(graph: Graph, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-    """The same inputs. Those that JAX goes on to differentiate become `graph.differentiated`."""
+    """Wrap the inputs, so that those which JAX differentiates join `graph.differentiated`."""
 
     def noted(var: Var, value: jax.Array) -> jax.Array:
         def rule(primals: tuple[jax.Array], tangents: tuple[Tree]) -> tuple[jax.Array, Tree]:
@@ -88,15 +88,15 @@ def _noting_gradients(graph: Graph, inputs: Sequence[jax.Array]) -> list[jax.Arr
     return [noted(var, x) if is_float(var) and isinstance(x, jax.Array) else x for var, x in pairs]
 
 
-def _call(function: Callable[..., Tree], loan: Loan, choice: Choosing) -> Tree:
-    """Trace with the arguments closed over, so that Python's own values stay what they are."""
+def _call(function: Callable[..., Tree], arguments: TraceArguments, choice: Choosing) -> Tree:
+    """Run a function under a plan. Its arguments are closed over, so Python values stay static."""
     assert choice.plan
     found: list[HeldArrays] = []
 
     def arrays() -> list[jax.Array]:
-        args, kwargs = loan.copies()
-        results = function(*args, **kwargs), loan.changes()
-        found.append(HeldArrays(results, (args, kwargs), loan.originals))
+        args, kwargs = arguments.copies()
+        results = function(*args, **kwargs), arguments.changes()
+        found.append(HeldArrays(results, (args, kwargs), arguments.originals))
         return found[0].arrays
 
     with choosing(_INSIDE):
@@ -109,7 +109,7 @@ def _call(function: Callable[..., Tree], loan: Loan, choice: Choosing) -> Tree:
     else:
         outputs = in_order(run, graph.jaxpr, inputs)
     result, changes = found[0].restored(outputs)
-    loan.settle(changes)
+    arguments.settle(changes)
     found[0].expire_others()
     return result
 
@@ -151,8 +151,8 @@ def checkpoint(
             if not choice.plan or (keeps_all(choice.plan) and not choice.is_survey):
                 with choosing(_INSIDE):
                     return fn(*args, **kwargs)
-            with loan_of((args, kwargs)) as loan:
-                return _call(fn, loan, choice)
+            with loan_of((args, kwargs)) as arguments:
+                return _call(fn, arguments, choice)
 
         result = choice.watch(call, (args, kwargs)) if choice.watch else call(*args, **kwargs)
         for warning in unmatched_names(own, choice.graphs) if own else ():

@@ -4,18 +4,14 @@ JAX itself carries only the leaves of a result, into new containers. A loss may 
 dataclass, or add a metric to a dict that it was given.
 """
 
-import functools
-import gc
 import types
-import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import take_current_trace
 
-from rematlab.spec.errors import Unsupported
+from rematlab.upstream.tracers import CurrentTrace
 from rematlab.workload import Tree, is_nnx
 
 LEAKED = (
@@ -37,7 +33,7 @@ def _flatten(value: object) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
 
 
 def _places(root: Container) -> Iterator[tuple[Container, Any, list[Any]]]:
-    """Each dict, list or dict of attributes under the root, with a key and the leaves there."""
+    """Yield `(container, key, leaves)` for each entry of a dict, list or object under the root."""
     waiting, seen = [root], {id(root)}
     while waiting:
         container = waiting.pop()
@@ -53,50 +49,31 @@ def _places(root: Container) -> Iterator[tuple[Container, Any, list[Any]]]:
                     waiting += [one for one in both if isinstance(one, dict | list)]
 
 
-@functools.cache
-def _expired(tracer_type: type) -> type:
-    """A tracer's class, in which it still tells its shape and dtype, and refuses any use."""
-
-    def refuse(_: object) -> NoReturn:
-        raise Unsupported(LEAKED)
-
-    def of_aval(name: str) -> property:
-        return property(lambda self: getattr(tracer_type.aval.__get__(self), name))  # type: ignore[attr-defined]
-
-    members = {name: of_aval(name) for name in ("shape", "dtype", "ndim", "size")}
-    others = {"__slots__": (), "aval": property(refuse), "__repr__": object.__repr__}
-    return type("LeakedArray", (tracer_type,), members | others)
-
-
 class HeldArrays:
-    """The current trace's arrays in a function's result and arguments.
+    """The tracers that a function left anywhere in its result or its arguments.
 
     Args:
-        results: What the function gave. `restored` returns it.
-        originals: By `id`, what to put in the place of the copies that the function was lent.
+        results: What the function returned. `restored` returns it.
+        originals: By `id`, what to put in the place of the copies that the function was given.
 
     Attributes:
-        arrays: For the trace to return.
+        arrays: Those tracers, each once. The traced function must return them.
     """
 
     def __init__(self, results: Tree, arguments: Tree, originals: dict[int, Tree]) -> None:
-        with take_current_trace() as trace:
-            self._trace = weakref.ref(trace)
+        self._trace = CurrentTrace()
         self._root, self._originals = [results, arguments], originals
         places = [one for one in _places(self._root) if any(map(self._is_replaced, one[2]))]
         self._places = [(container, key) for container, key, _ in places]
         leaves = jax.tree.leaves(results, lambda x: id(x) in originals)
         leaves += [leaf for *_, own in places for leaf in own]
-        self.arrays = list({id(x): x for x in leaves if self._is_of_trace(x)}.values())
-
-    def _is_of_trace(self, node: object) -> bool:
-        return isinstance(node, jax.core.Tracer) and node._trace is self._trace()
+        self.arrays = list({id(x): x for x in leaves if self._trace.owns(x)}.values())
 
     def _is_replaced(self, node: object) -> bool:
-        return self._is_of_trace(node) or id(node) in self._originals
+        return self._trace.owns(node) or id(node) in self._originals
 
     def restored(self, arrays: Sequence[jax.Array]) -> Tree:
-        """After the trace: put these in the place of `self.arrays`, and return the results."""
+        """Replace each of `self.arrays` by its value after the trace, and return the results."""
         new = dict(zip(map(id, self.arrays), arrays, strict=True)) | self._originals
         for container, key in self._places:
             leaves, structure = _flatten(container[key])
@@ -104,7 +81,7 @@ class HeldArrays:
 
         def rebuilt(result: Tree) -> Tree:
             # A pytree that keeps its leaves out of reach, such as a new NNX object, is made anew.
-            if any(map(self._is_of_trace, jax.tree.leaves(result))):
+            if any(map(self._trace.owns, jax.tree.leaves(result))):
                 return jax.tree.map(lambda x: new.get(id(x), x), result)
             return result
 
@@ -117,7 +94,4 @@ class HeldArrays:
 
         JAX notices most uses itself. But `jax.grad` of such an array is zero, without a word.
         """
-        trace = self._trace()
-        for one in gc.get_referrers(trace) if trace else ():
-            if self._is_of_trace(one):
-                one.__class__ = _expired(one.__class__)
+        self._trace.expire_tracers(LEAKED)

@@ -1,4 +1,4 @@
-"""Lends NNX objects to a trace as copies, and then does to them what the trace did to those."""
+"""Gives a trace copies of the NNX objects among its arguments, and writes their changes back."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,9 +8,8 @@ import jax
 
 from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
 from rematlab.spec.errors import Unsupported
+from rematlab.upstream import nnx_updates
 from rematlab.workload import Tree, is_nnx
-
-_TAG = "rematlab.checkpoint"
 
 
 def _same(arrays: Tree) -> Tree:
@@ -22,16 +21,16 @@ def _unless_plain(copy: Tree, original: Tree) -> Tree:
 
 
 def _contents(tree: Tree) -> object:
-    """Equal as long as no container outside an NNX object is changed."""
+    """A snapshot of a tree, which changes when a container outside its NNX objects does."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_nnx)
     return structure, list(map(id, leaves))
 
 
-class Loan:
-    """For arguments without NNX objects, which need no copies.
+class TraceArguments:
+    """The arguments of a traced function. This class is for plain ones, which need no copies.
 
     Attributes:
-        originals: Each lent object, and each one inside it, by the `id` of its copy.
+        originals: Each copied object, and each one inside it, by the `id` of its copy.
     """
 
     def __init__(self, arguments: Tree) -> None:
@@ -39,42 +38,43 @@ class Loan:
         self.originals: dict[int, Tree] = {}
 
     def copies(self, through: Callable[[Tree], Tree] = _same) -> Tree:
-        """Within the trace: the arguments, which it may change, their arrays passed `through`."""
+        """Return arguments that the running trace may change, with `through` applied to arrays."""
         return through(self._arguments)
 
     def changes(self) -> Tree:
-        """At the trace's end: what became of the copies, as a tree that it can return."""
+        """Return what the trace did to the copies, as a tree that it can return."""
 
     def settle(self, changes: Tree) -> None:
-        """After the trace: make those changes."""
+        """Make those changes to the original objects, after the trace."""
 
 
-class _Reshaped(NamedTuple):
+class _Restructured(NamedTuple):
     """The objects as a whole, after an attribute was set, added or removed."""
 
     graph: Tree
     state: Tree
 
 
-class _NnxLoan(Loan):
-    """If only values change, it sets only those: the others may belong to an outer trace."""
+class _NnxArguments(TraceArguments):
+    """Arguments with NNX objects.
+
+    If only values change, it writes back only those: the others may belong to an outer trace.
+    """
 
     def __init__(self, given: NnxObjects) -> None:
         from flax import nnx
 
         self._nnx, self._given = nnx, given
-        with nnx.split_context(_TAG) as context:
-            self._graph, self._state = context.split(given.objects)
+        self._graph, self._state = nnx_updates.split(given.objects)
 
     def copies(self, through: Callable[[Tree], Tree] = _same) -> Tree:
         self._state, others = through((self._state, self._given.others))
-        with self._nnx.merge_context(_TAG, True) as context:
-            self._copies = context.merge(self._graph, self._state)
-        lent, own = (dict(self._nnx.iter_graph(x)) for x in (self._copies, self._given.objects))
+        self._copies = nnx_updates.merge(self._graph, self._state, in_trace=True)
+        copied, own = (dict(self._nnx.iter_graph(x)) for x in (self._copies, self._given.objects))
         # Holding the copies keeps their ids from being used again.
-        self._lent = {path: node for path, node in lent.items() if is_nnx(node)}
-        self.originals = {id(node): own[path] for path, node in self._lent.items()}
-        self._form = self._nnx.graphdef(self._copies)
+        self._copied = {path: node for path, node in copied.items() if is_nnx(node)}
+        self.originals = {id(node): own[path] for path, node in self._copied.items()}
+        self._graphdef = self._nnx.graphdef(self._copies)
         args, kwargs = self._given.joined(self._copies, others)
         if through is _same:
             # An argument without NNX objects is passed as it is, so that it can be changed.
@@ -92,9 +92,8 @@ class _NnxLoan(Loan):
                 "rematlab.checkpoint: the function changes a dict or list that also holds an NNX "
                 "object, and the change would be lost. Pass that object as an argument of its own"
             )
-        if nnx.graphdef(self._copies) != self._form:
-            with nnx.split_context(_TAG) as context:
-                return _Reshaped(*context.split(self._copies))
+        if nnx.graphdef(self._copies) != self._graphdef:
+            return _Restructured(*nnx_updates.split(self._copies))
 
         def arrays(variable: Tree) -> list[int]:
             return list(map(id, jax.tree.leaves(variable)))
@@ -108,22 +107,19 @@ class _NnxLoan(Loan):
 
     def settle(self, changes: Tree) -> None:
         nnx = self._nnx
-        if isinstance(changes, _Reshaped):
-            with nnx.merge_context(_TAG, False) as context:
-                context.merge(*changes)
+        if isinstance(changes, _Restructured):
+            nnx_updates.merge(*changes, in_trace=False)
         elif changes:
             variables = {without_static(path): variable for path, variable in changes}
             nnx.update(self._given.objects, nnx.from_flat_state(variables))
 
 
 @contextlib.contextmanager
-def loan_of(arguments: Tree) -> Iterator[Loan]:
-    """Trace and settle within this."""
+def loan_of(arguments: Tree) -> Iterator[TraceArguments]:
+    """Wrap `(args, kwargs)`. Trace the function and write its changes back within this context."""
     given = NnxObjects(arguments)
     if not given.objects:
-        yield Loan(arguments)
+        yield TraceArguments(arguments)
         return
-    from flax import nnx
-
-    with nnx.update_context(_TAG):
-        yield _NnxLoan(given)
+    with nnx_updates.update_context():
+        yield _NnxArguments(given)

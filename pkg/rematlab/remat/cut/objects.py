@@ -20,7 +20,7 @@ _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, jax.Ref, np.ndarray, np.generic)
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    """JAX compares these with `==`, under which a changed object would still be itself."""
+    """A value that JAX treats as static. It is compared by `contents`, so that a change shows."""
 
     value: Tree = dataclasses.field(compare=False)
     contents: object
@@ -36,13 +36,13 @@ def _is_equinox(node: object) -> bool:
 
 
 def _is_a_function(node: object) -> bool:
-    """Also one that JAX, Flax or functools has wrapped in an object."""
+    """Whether it is a function, bare or in a wrapper object of JAX, Flax or functools."""
     is_a_librarys = type(node).__module__.startswith(("jax", "flax", "functools"))
     return inspect.isroutine(node) or (is_a_librarys and hasattr(node, "__wrapped__"))
 
 
 def _contents(node: Any) -> object:
-    """What a value holds now. Raises TypeError for an object that could change unseen."""
+    """A comparable snapshot of a value. Raises TypeError for an object that could change unseen."""
     if inspect.ismethod(node):
         return node.__func__, _contents(node.__self__)
     if isinstance(node, functools.partial):
@@ -63,7 +63,7 @@ def _contents(node: Any) -> object:
 
 
 def _hidden(node: object, always: bool) -> object:
-    """The node as static if it is a function or a value other than a number, or `always`."""
+    """Make a leaf static if it is a function or a hashable other than a number, or if `always`."""
     is_number = isinstance(node, int | float | complex)
     if always or (not is_number and (callable(node) or isinstance(node, Hashable))):
         with contextlib.suppress(TypeError):
@@ -72,7 +72,7 @@ def _hidden(node: object, always: bool) -> object:
 
 
 def with_static(tree: Tree, *, arrays_only: bool = False) -> Tree:
-    """The tree, with leaves such as text and functions hidden from JAX.
+    """Mark leaves such as text and functions as static, so that the tree can pass through `jit`.
 
     All that is no array is hidden if `arrays_only`, and in an Equinox module, whose layers branch
     on Python's numbers.
@@ -117,7 +117,7 @@ class NnxObjects:
         self.others = [None if is_nnx(x) else x for x in leaves]
 
     def split(self) -> tuple[Tree, Callable[[Tree], "NnxObjects"]]:
-        """The arguments as one tree without objects, and a function back from such a tree.
+        """Return the arguments as a tree without NNX objects, and a function that rebuilds them.
 
         Its new objects share what the old ones share.
         """
@@ -138,6 +138,6 @@ class NnxObjects:
         return _joined(self._structure, objects, others)
 
     def mapped(self, change: Callable[[Tree], Tree] = lambda arrays: arrays) -> "NnxObjects":
-        """The arguments, changed as one tree, in new objects."""
+        """Apply `change` to the tree that `split` gives, and rebuild it in new NNX objects."""
         tree, join = self.split()
         return join(change(tree))

@@ -1,0 +1,53 @@
+"""What `jax.jit` and `eqx.filter_jit` know of a function, and offer no public way to read.
+
+Checked on JAX 0.10.2, 0.11.2, 0.12.1 and 0.12.2, and on Equinox 0.13.8.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config
+from jax.sharding import NamedSharding, Sharding
+
+
+def trace_settings() -> Hashable:
+    """The settings and contexts in force. `jax.jit` traces a function anew when they change."""
+    return config.trace_context()
+
+
+def own_shardings(traced: jax.stages.Traced) -> list[NamedSharding]:
+    """The shardings that a step's `jit` was given, with one for any mesh that was set around it."""
+    params = traced._params
+    given = [*params["in_shardings"], *params["out_shardings"]]
+    around = [] if params["ctx_mesh"].empty else [NamedSharding(params["ctx_mesh"], jax.P())]
+    return [one for one in given if isinstance(one, NamedSharding)] + around
+
+
+def argument_shardings(traced: jax.stages.Traced) -> list[tuple[Sharding | None, object]]:
+    """For each leaf of the arguments, its own sharding and its entry in `in_shardings`."""
+    own = (one.sharding for one in traced._meta_tys_flat)
+    return list(zip(own, traced._params["in_shardings"], strict=False))
+
+
+def without_argument_shardings(
+    traced: jax.stages.Traced, dropped: Sequence[bool]
+) -> jax.stages.Traced:
+    """A copy of the trace, in which the marked leaves of the arguments have no sharding."""
+    changed = copy.copy(traced)
+    changed._lojax = None
+    changed._meta_tys_flat = [
+        dataclasses.replace(one, sharding=None) if is_dropped else one
+        for one, is_dropped in zip(traced._meta_tys_flat, dropped, strict=True)
+    ]
+    return changed
+
+
+def donated_by_equinox(function: Any, argument_count: int) -> tuple[int, ...] | None:
+    """The arguments that a function from `eqx.filter_jit` donates; None for any other function."""
+    if not hasattr(function, "donate_rest"):
+        return None
+    places = range(argument_count)
+    return tuple(n for n in places if (function.donate_rest if n else function.donate_first))
