@@ -24,7 +24,7 @@ from rematlab.analysis.step_reading import StepReading
 from rematlab.cells.estimate.step import kernels_of
 from rematlab.ir.flops import Uncountable, live, matmul_flops
 from rematlab.ir.jaxprs import array_bytes, closed_over_bytes
-from rematlab.ir.primitives import CALLS
+from rematlab.ir.primitives import TABLE
 
 N = 12
 MATMUL = 2 * N**3
@@ -267,7 +267,7 @@ def test_an_array_has_the_size_that_the_compiler_gives_it(dtype):
 
 
 def test_jaxs_closed_call_is_known_under_its_name_in_this_version():
-    assert primitives.closed_call_p.name in CALLS
+    assert TABLE[primitives.closed_call_p.name].is_inlinable
 
 
 @pytest.mark.parametrize("remat3", [False, True])

@@ -12,7 +12,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as library
 
 from rematlab import Context
 from rematlab.absent_platform import tracing_for
-from rematlab.ir.flops import Uncountable, live, matmul_flops, own_flops
+from rematlab.ir.flops import Uncountable, equation_flops, live, matmul_flops
 from rematlab.ir.jaxprs import equations
 from rematlab.kernels import hardware, splash
 from rematlab.kernels.attention import SPLASH_SCOPE, attention
@@ -117,7 +117,7 @@ def test_flops_are_those_of_the_blocks_that_the_mask_leaves(pattern, target, blo
     jaxpr = traced(functools.partial(attention, pattern=pattern), target=target)
     matmul = 2 * (2 * 4) * blocks * block * block * 128
     # Forward: scores and output. Each backward kernel redoes scores and finds d_weights.
-    assert list(map(own_flops, kernels_in(jaxpr))) == [2 * matmul, 4 * matmul, 3 * matmul]
+    assert list(map(equation_flops, kernels_in(jaxpr))) == [2 * matmul, 4 * matmul, 3 * matmul]
     assert matmul_flops(jaxpr) == 9 * matmul
     assert all(SPLASH_SCOPE in str(one.source_info.name_stack) for one in kernels_in(jaxpr))
 

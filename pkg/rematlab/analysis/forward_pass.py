@@ -8,22 +8,23 @@ from dataclasses import dataclass, field, replace
 from types import CodeType
 
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from rematlab.analysis.callers import Frame, frames_of, line_of, module_of, stack_of
 from rematlab.analysis.tensors import name_and_source, tensor_row
-from rematlab.ir.flops import Uncountable, equation_flops, manual_devices
+from rematlab.ir.flop_rules import Uncountable, manual_devices
+from rematlab.ir.flops import equation_flops
+from rematlab.ir.interpret import interpret
 from rematlab.ir.jaxprs import (
-    Atom,
     array_bytes,
     bodies,
     equations,
-    scan_counts,
     size_bytes,
     type_of,
 )
-from rematlab.ir.primitives import CALLS, WRAPPERS
+from rematlab.ir.primitives import Kind, kind_of, traits_of
 from rematlab.spec.values import Row
+from rematlab.upstream.jaxprs import scan_counts
 
 
 class Phase(enum.Enum):
@@ -108,7 +109,7 @@ class ForwardPass:
         self.operations: list[Operation] = []
         self.kept: dict[Tensor, tuple[ShapedArray, int]] = {}
         self._gradients: set[Tensor] = set()
-        self.results = self._walk(jaxpr, [None] * len(jaxpr.invars), _Place())
+        self.results = self._walk(jaxpr, [], _Place())
         self._gradients |= {one for one in self.results if one.phase is Phase.BACKWARD}
         self.gradient_bytes = sum(one.bytes for one in self._gradients)
 
@@ -128,26 +129,19 @@ class ForwardPass:
             rows.append(row | {"module": module_of(maker.frames, maker.scope)})
         return sorted(rows, key=lambda row: -row["bytes"])
 
-    def _walk(self, jaxpr: Jaxpr, given: Sequence[Tensor | None], place: _Place) -> list[Tensor]:
-        known = {var: one for var, one in zip(jaxpr.invars, given, strict=True) if one}
-
-        def read(atom: Atom) -> Tensor:
-            return (isinstance(atom, Var) and known.get(atom)) or Tensor(Phase.ARGUMENT, 0)
-
-        for equation in jaxpr.eqns:
-            inputs = list(map(read, equation.invars))
+    def _walk(self, jaxpr: Jaxpr, given: Sequence[Tensor], place: _Place) -> list[Tensor]:
+        def rule(equation: JaxprEqn, inputs: list[Tensor]) -> list[Tensor]:
             if _is_backward(equation):
                 self._keep(equation, inputs, place)
-                outputs = _made(equation, Phase.BACKWARD, place.devices)
-            elif any(one.phase in (Phase.BACKWARD, Phase.UPDATE) for one in inputs):
+                return _made(equation, Phase.BACKWARD, place.devices)
+            if any(one.phase in (Phase.BACKWARD, Phase.UPDATE) for one in inputs):
                 self._gradients |= {one for one in inputs if one.phase is Phase.BACKWARD}
-                outputs = _made(equation, Phase.UPDATE, place.devices)
-            elif equation.primitive.name in WRAPPERS:
-                outputs = inputs
-            else:
-                outputs = self._forward(equation, inputs, place)
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
+                return _made(equation, Phase.UPDATE, place.devices)
+            if traits_of(equation).is_wrapper:
+                return inputs
+            return self._forward(equation, inputs, place)
+
+        return interpret(jaxpr, given, rule, lambda _: Tensor(Phase.ARGUMENT, 0))
 
     def _keep(self, equation: JaxprEqn, inputs: list[Tensor], place: _Place) -> None:
         for atom, tensor in zip(equation.invars, inputs, strict=True):
@@ -158,7 +152,7 @@ class ForwardPass:
         name, inner = equation.primitive.name, [body.jaxpr for body in bodies(equation)]
         operation = Operation(equation, place.within, place.runs, place.copies)
         inside = replace(place, within=operation)
-        if name in CALLS and len(inner[0].invars) == len(inputs):
+        if kind_of(equation) is Kind.CALL and len(inner[0].invars) == len(inputs):
             return self._walk(inner[0], inputs, inside)
         if name == "scan":
             return self._scan(operation, inputs, inside)
@@ -168,7 +162,7 @@ class ForwardPass:
             return self._walk(inner[0], inputs, _Place(operation, *counts))
         for body in inner:
             if any(map(_is_backward, equations(body))):
-                self._walk(body, [None] * len(body.invars), inside)
+                self._walk(body, [], inside)
         with contextlib.suppress(Uncountable):
             operation.flops = place.runs * equation_flops(equation)
         operation.inputs = inputs

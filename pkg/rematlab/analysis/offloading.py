@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from rematlab.ir.jaxprs import Atom, bodies, scan_counts
+from rematlab.ir.interpret import interpret
+from rematlab.ir.jaxprs import Atom, bodies
 from rematlab.spec.errors import Unsupported
+from rematlab.upstream.jaxprs import scan_counts
 
 CANNOT_OFFLOAD = (
     "offload: XLA cannot move a tensor to the host from a loop or a branch within a layer, such "
@@ -44,7 +46,7 @@ def _chosen(branches: list[Jaxpr], depths: list[list[_Depth]]) -> Iterator[_Dept
         yield 1 + max(offloaded) if len(offloaded) == len(each) else None
 
 
-def _of_equation(equation: JaxprEqn) -> list[_Depth]:
+def _of_equation(equation: JaxprEqn, _: object) -> list[_Depth]:
     name, params = equation.primitive.name, equation.params
     if name == "device_put":
         pairs = zip(equation.invars, equation.outvars, strict=True)
@@ -55,16 +57,14 @@ def _of_equation(equation: JaxprEqn) -> list[_Depth]:
         return list(_chosen(jaxprs, inner))
     # A scan that is wholly unrolled, or has one trip, leaves no loop in the program.
     if name == "scan" and 0 < params["unroll"] < params["length"]:
-        _, carried = scan_counts(equation)
+        carried = scan_counts(equation)[1]
         return [*[None] * carried, *map(_stacked, inner[0][carried:])]
-    return inner[0] if len(inner) == 1 else []
+    is_call = len(inner) == 1 and len(inner[0]) == len(equation.outvars)
+    return inner[0] if is_call else [None] * len(equation.outvars)
 
 
 def _of_results(jaxpr: Jaxpr) -> list[_Depth]:
-    depths: dict[Var, _Depth] = {}
-    for equation in jaxpr.eqns:
-        depths.update(zip(equation.outvars, _of_equation(equation), strict=False))
-    return [depths.get(var) if isinstance(var, Var) else None for var in jaxpr.outvars]
+    return interpret(jaxpr, [], _of_equation, lambda _: None)
 
 
 def check_offloading(jaxpr: Jaxpr) -> None:

@@ -14,7 +14,7 @@ from rematlab.analysis.tensors import name_and_source, tensor_row
 from rematlab.cells.on_device import Group, Specs, local_shape
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.ir.jaxprs import Atom, bodies, equations, names_on, type_of
-from rematlab.ir.primitives import WRAPPERS
+from rematlab.ir.primitives import traits_of
 from rematlab.remat.layer import Recording
 from rematlab.remat.policy import checkpointed
 from rematlab.remat.rewrite import DOT_NAME, with_numbered_dots
@@ -53,11 +53,7 @@ def kept_rows(recorded: Recorded, count: int = 1, input_name: str = BLOCK_INPUT)
         aval = type_of(var)
         if graph:
             aval = ShapedArray(shapes[id(var)], aval.dtype, memory_space=aval.memory_space)
-        while (
-            isinstance(origin, Var)
-            and origin in makers
-            and makers[origin].primitive.name in WRAPPERS
-        ):
+        while isinstance(origin, Var) and origin in makers and traits_of(makers[origin]).is_wrapper:
             origin = makers[origin].invars[makers[origin].outvars.index(origin)]
         if origin not in makers:
             yield tensor_row(input_name if origin in jaxpr.invars else "constant", "", aval, count)

@@ -3,18 +3,16 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from rematlab.ir.interpret import interpret
 from rematlab.ir.jaxprs import bodies, equations
-from rematlab.ir.primitives import (
-    CALLS,
-    ELEMENTWISE,
-)
+from rematlab.ir.primitives import Kind, kind_of
 
 
 def _hash(*parts: object) -> str:
@@ -51,30 +49,26 @@ def digests(closed: ClosedJaxpr, labels: Sequence[object]) -> list[object]:
     Equal hashes mean equal values. An input that is passed on unchanged keeps its label. An
     elementwise formula has the same hash at any shape.
     """
-    jaxpr = closed.jaxpr
-    known: dict[Var, object] = dict(zip(jaxpr.invars, labels, strict=True))
-    known |= dict(zip(jaxpr.constvars, map(constant_digest, closed.consts), strict=True))
 
-    def read(var: Var | Literal) -> object:
-        return constant_digest(var.val) if isinstance(var, Literal) else known[var]
+    def of_literal(atom: object) -> object:
+        return constant_digest(cast(Literal, atom).val)
 
-    for equation in jaxpr.eqns:
-        results = _equation_digests(equation, list(map(read, equation.invars)))
-        known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    inputs = [*map(constant_digest, closed.consts), *labels]
+    return interpret(closed.jaxpr, inputs, _equation_digests, of_literal)
 
 
 def _equation_digests(equation: JaxprEqn, inputs: list[object]) -> list[object]:
-    name = equation.primitive.name
+    name, kind = equation.primitive.name, kind_of(equation)
     shapes = [getattr(var.aval, "shape", ()) for var in equation.invars]
-    if name in CALLS:
+    if kind is Kind.CALL:
         return digests(bodies(equation)[0], inputs)
     if name == "cond":
         branches = (digests(branch, inputs[1:]) for branch in bodies(equation))
         return [_hash(name, inputs[0], each) for each in zip(*branches, strict=True)]
     if name == "broadcast_in_dim" and not shapes[0]:
         return inputs
-    formula = _hash(name, settings_digest(equation), inputs, name in ELEMENTWISE or shapes)
+    at_any_shape = kind in (Kind.ELEMENTWISE, Kind.IDENTITY)
+    formula = _hash(name, settings_digest(equation), inputs, at_any_shape or shapes)
     return [f"{formula} {place}" for place in range(len(equation.outvars))]
 
 

@@ -1,6 +1,5 @@
 """Reads jaxprs: what is in them, what an output needs, and whether two compute the same."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,16 +8,13 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.core import physical_aval
-from jax._src.interpreters.partial_eval import lower_jaxpr2
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from rematlab.ir.primitives import (
-    WRAPPERS,
-)
+from rematlab.ir.primitives import Kind, kind_of, traits_of
+from rematlab.upstream.jaxprs import needed_equations, stored_type, used_inputs, without_high_level
+from rematlab.upstream.jaxprs import scan_counts as scan_counts
 
 Atom = Var | Literal
 """An operand or result of an equation."""
@@ -32,7 +28,7 @@ def type_of(atom: Atom) -> ShapedArray:
 def element_bytes(dtype: Any) -> float:
     """What one element takes on a device, for any dtype. XLA packs those of under a byte."""
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-        stored = physical_aval(ShapedArray((), dtype))
+        stored = stored_type(dtype)
         return stored.size * element_bytes(stored.dtype)
     if dtype in (jax.dtypes.float0, np.bool_):
         return np.dtype(dtype).itemsize
@@ -50,12 +46,9 @@ def size_bytes(atom: Atom) -> int:
 
 
 def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """What the compiler is given: no equation that is not needed, and no high-level primitive.
-
-    Those hide their bodies. Under `jax_remat3`, all recomputation is in them.
-    """
-    closed = lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
-    return ClosedJaxpr(dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], closed.consts)
+    """What the compiler is given: no equation that is not needed, and no high-level primitive."""
+    closed = without_high_level(closed)
+    return ClosedJaxpr(needed_equations(closed.jaxpr), closed.consts)
 
 
 def _constants(closed: ClosedJaxpr) -> Iterator[tuple[Atom, Any]]:
@@ -96,18 +89,9 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
-_MOVES = {
-    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate", "split", "rev"),
-    *("slice", "dynamic_slice", "dynamic_update_slice", "gather", "stop_gradient", "unstack"),
-    *("sharding_constraint", "device_put", "copy", "pvary", "optimization_barrier", "stack"),
-}
-
-
 def dtypes_in(jaxpr: Jaxpr) -> set[str]:
     """The dtypes of all that a jaxpr computes, by name. What it only moves is not rounded."""
-    computing = (
-        one for one in equations(jaxpr) if one.primitive.name not in _MOVES and not bodies(one)
-    )
+    computing = (one for one in equations(jaxpr) if not (traits_of(one).only_moves or bodies(one)))
     made = (var.aval for equation in computing for var in equation.outvars)
     return {str(aval.dtype) for aval in made if hasattr(aval, "dtype")}
 
@@ -122,25 +106,11 @@ def bodies(equation: JaxprEqn) -> list[ClosedJaxpr]:
     ]
 
 
-def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands every step reads whole, and how many after those it carries."""
-    body = bodies(scan)[0].jaxpr
-
-    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
-        pairs = zip(outer, inner, strict=True)
-        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in pairs)
-
-    carried = unstacked(scan.outvars, body.outvars)
-    return unstacked(scan.invars, body.invars) - carried, carried
-
-
-@contextlib.contextmanager
-def in_context_of(equation: JaxprEqn) -> Iterator[None]:
-    """What is traced within this gets the equation's line, name scope and mesh."""
-    scope = source_info_util.current_name_stack() + equation.source_info.name_stack
-    traceback = equation.source_info.traceback
-    with source_info_util.user_context(traceback, name_stack=scope), equation.ctx.manager:
-        yield
+def called_body(equation: JaxprEqn) -> Jaxpr | None:
+    """The one jaxpr that leads from its operands to its results, as in a `jit` or `shard_map`."""
+    inner = bodies(equation) if kind_of(equation) in (Kind.CALL, Kind.OTHER) else []
+    ends = [(len(one.jaxpr.invars), len(one.jaxpr.outvars)) for one in inner]
+    return inner[0].jaxpr if ends == [(len(equation.invars), len(equation.outvars))] else None
 
 
 def with_parts(
@@ -172,7 +142,7 @@ def _only_for(jaxpr: Jaxpr, outvars: Sequence[Var | Literal]) -> Jaxpr:
 
 def needed_inputs(closed: ClosedJaxpr, *outvars: Var | Literal) -> set[Var]:
     """The inputs that some variables follow from."""
-    _, used = dce_jaxpr(_only_for(closed.jaxpr, outvars), True)
+    used = used_inputs(_only_for(closed.jaxpr, outvars))
     return set(itertools.compress(closed.jaxpr.invars, used))
 
 
@@ -180,7 +150,7 @@ def pruned(
     closed: ClosedJaxpr, invars: Sequence[Var], outvars: Sequence[Var | Literal]
 ) -> ClosedJaxpr:
     """The part of a jaxpr that gives `outvars`, which must follow from `invars` alone."""
-    jaxpr, _ = dce_jaxpr(_only_for(closed.jaxpr, outvars), True, instantiate=True)
+    jaxpr = needed_equations(_only_for(closed.jaxpr, outvars))
     return ClosedJaxpr(_with_ends(jaxpr, invars, jaxpr.outvars), closed.consts)
 
 
@@ -192,7 +162,7 @@ def names_on(var: Var | Literal, jaxpr: Jaxpr) -> set[str]:
     place = maker.outvars.index(var)
     if maker.primitive.name == "name":
         return {maker.params["name"]} | names_on(maker.invars[0], jaxpr)
-    if maker.primitive.name in WRAPPERS:
+    if traits_of(maker).is_wrapper:
         return names_on(maker.invars[place], jaxpr)
     found = set()
     for body in (one.jaxpr for one in bodies(maker) if place < len(one.jaxpr.outvars)):

@@ -12,18 +12,14 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from rematlab.ir.primitives import CONTROL_FLOW
+from rematlab.ir.interpret import interpret
+from rematlab.ir.jaxprs import Atom, bodies, called_body, type_of
+from rematlab.ir.primitives import Kind, kind_of
 from rematlab.spec.errors import InputError
 
 ID_KEYS = ("tokens", "targets")
-# These give out the elements of their first operand.
-_MOVES = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "dynamic_slice"),
-    *("split", "unstack", "pad", "gather", "copy", "convert_element_type", "stop_gradient"),
-    *("name", "sharding_constraint", "reshard", "device_put", "pvary", "pcast"),
-}
 _ARITHMETIC: dict[str, Callable[..., int]] = {
     **{
         name: getattr(operator, name) for name in ("add", "sub", "lt", "le", "gt", "ge", "eq", "ne")
@@ -76,7 +72,7 @@ def _lookups_of(eqn: JaxprEqn, inputs: list[_Known]) -> list[_Lookup]:
     """The uses that one equation makes of an id."""
     uses: list[tuple[_Known, int]] = []
     if eqn.primitive.name == "gather":
-        shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        shape = type_of(eqn.invars[0]).shape
         sizes = [shape[axis] for axis in eqn.params["dimension_numbers"].start_index_map]
         if len(sizes) == 1:
             uses = [(_largest_id(inputs[1:]), sizes[0])]
@@ -96,12 +92,12 @@ def _result_of(eqn: JaxprEqn, inputs: list[_Known]) -> _Known:
     name, filled = eqn.primitive.name, [one for one in inputs if isinstance(one, _Filled)]
     if name == "convert_element_type" and eqn.params["new_dtype"] == np.bool_:
         return _Filled(int(bool(filled[0].value))) if filled else None
-    if name in _MOVES:
+    if name == "convert_element_type" or kind_of(eqn) in (Kind.VIEW, Kind.COPY, Kind.GATHER):
         return inputs[0]
     if name == "iota":
         return _Range(eqn.params["shape"][eqn.params["dimension"]])
     if name == "concatenate":
-        shape = eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
+        shape = type_of(eqn.outvars[0]).shape
         is_columns = eqn.params["dimension"] == len(shape) - 1 and shape[-1] == len(inputs)
         return _Columns(tuple(inputs)) if is_columns else _largest_id(inputs)
     if name == "select_n":
@@ -116,37 +112,31 @@ def _result_of(eqn: JaxprEqn, inputs: list[_Known]) -> _Known:
     return None
 
 
+def _of_constant(atom: Atom) -> _Known:
+    if not isinstance(atom, Literal):
+        return None
+    value = np.asarray(atom.val)
+    return _Filled(int(value)) if value.ndim == 0 and value.dtype.kind in "biu" else None
+
+
 def _follow(jaxpr: Jaxpr, arguments: Sequence[_Known], found: list[_Lookup]) -> list[_Known]:
     """What is known of the outputs, given the last arguments. Adds each lookup to `found`."""
-    known: dict[Var, _Known] = dict(zip(jaxpr.invars[::-1], arguments[::-1], strict=False))
 
-    def read(atom: Var | Literal) -> _Known:
-        if not isinstance(atom, Literal):
-            return known.get(atom)
-        value = np.asarray(atom.val)
-        return _Filled(int(value)) if value.ndim == 0 and value.dtype.kind in "biu" else None
+    def rule(eqn: JaxprEqn, inputs: list[_Known]) -> list[_Known]:
+        found.extend(_lookups_of(eqn, inputs))
+        if kind_of(eqn) is Kind.IDENTITY:
+            return inputs
+        if body := called_body(eqn):
+            return _follow(body, inputs, found)
+        if kind_of(eqn) is not Kind.CONTROL_FLOW:
+            return [_result_of(eqn, inputs)] * len(eqn.outvars)
+        # A counter changes from one turn of a loop to the next, so only ids go in and come out.
+        ids = [_largest_id([one]) for one in inputs]
+        called = [eqn.params["body_jaxpr"]] if "body_jaxpr" in eqn.params else bodies(eqn)
+        results = [_follow(one.jaxpr, ids, found) for one in called]
+        return [_largest_id(outputs) for outputs in zip(*results, strict=True)]
 
-    for eqn in jaxpr.eqns:
-        inputs = list(map(read, eqn.invars))
-        found += _lookups_of(eqn, inputs)
-        outputs = _follow_calls(eqn, inputs, found)
-        known.update(zip(eqn.outvars, outputs, strict=False))
-    return list(map(read, jaxpr.outvars))
-
-
-def _follow_calls(eqn: JaxprEqn, inputs: list[_Known], found: list[_Lookup]) -> list[_Known]:
-    """What is known of an equation's outputs, through the jaxprs that it calls."""
-    params = eqn.params
-    called = [params[key] for key in ("jaxpr", "call_jaxpr", "body_jaxpr") if params.get(key)]
-    called += params.get("branches", ())
-    if not called:
-        return [_result_of(eqn, inputs)] * len(eqn.outvars)
-    if eqn.primitive.name not in CONTROL_FLOW:
-        return _follow(getattr(called[0], "jaxpr", called[0]), inputs, found)
-    # A counter changes from one turn of a loop to the next, so only ids go in and come out.
-    ids = [_largest_id([one]) for one in inputs]
-    results = [_follow(getattr(one, "jaxpr", one), ids, found) for one in called]
-    return [_largest_id(outputs) for outputs in zip(*results, strict=True)]
+    return interpret(jaxpr, arguments, rule, _of_constant)
 
 
 def check_vocabulary(

@@ -13,7 +13,7 @@ from rematlab.cells.on_device import Specs, spec_of
 from rematlab.cells.residuals import Parts, kept_rows
 from rematlab.ir.flops import live
 from rematlab.ir.jaxprs import bodies, equations
-from rematlab.ir.primitives import CONTROL_FLOW
+from rematlab.ir.primitives import Kind, kind_of
 from rematlab.remat.policy import KEEP_ALL, checkpointed
 from rematlab.remat.trees import floats, tree_bytes
 from rematlab.search.solver import Cost, pareto_with_host
@@ -116,7 +116,7 @@ class Layers:
                 jax.make_jaxpr(checkpointed(stack.block, named, chunks))(*inputs).jaxpr
                 for stack, inputs in self.parts.stacks
             ]
-        outer = (x for one in jaxprs for x in equations(one) if x.primitive.name in CONTROL_FLOW)
+        outer = (x for one in jaxprs for x in equations(one) if kind_of(x) is Kind.CONTROL_FLOW)
         inner = (x for one in outer for body in bodies(one) for x in equations(body.jaxpr))
         return frozenset(x.params["name"] for x in inner if x.primitive.name == "name")
 

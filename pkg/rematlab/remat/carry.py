@@ -10,12 +10,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from rematlab.ir.jaxprs import equations
-from rematlab.ir.primitives import CALLS
+from rematlab.ir.primitives import Kind, traits_of
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Block, Context, Tree, map_parts
 
 # These round nothing, whatever their dtype.
-_MOVES = {*CALLS, "reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "split", "name"}
 
 
 @jax.tree_util.register_static
@@ -176,6 +175,6 @@ def _roundings(closed: ClosedJaxpr, dtype: np.dtype) -> int:
     return sum(
         getattr(var.aval, "dtype", None) == dtype
         for equation in equations(closed.jaxpr)
-        if equation.primitive.name not in _MOVES
+        if not traits_of(equation).only_moves and traits_of(equation).kind is not Kind.CALL
         for var in equation.outvars
     )

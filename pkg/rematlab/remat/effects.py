@@ -7,14 +7,18 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from rematlab.ir.jaxprs import bodies, with_parts
+from rematlab.ir.primitives import Effect, traits_of
 from rematlab.remat.rewrite import edited, evaluated, is_edited_inside
 from rematlab.workload import Tree
 
-_PRINTS = ("debug_callback", "debug_print")
 PRINTS_AGAIN = (
     "a print or callback in a custom derivative, a while_loop or your own jax.checkpoint would run "
     "again if its code were recomputed. Remove it, or move it out"
 )
+
+
+def _prints(equation: JaxprEqn) -> bool:
+    return traits_of(equation).effect is Effect.PRINTS
 
 
 def print_count(jaxpr: Jaxpr) -> int:
@@ -25,7 +29,7 @@ def print_count(jaxpr: Jaxpr) -> int:
 def _print_count(equation: JaxprEqn) -> int:
     trips = equation.params["length"] if equation.primitive.name == "scan" else 1
     inner = sum(print_count(body.jaxpr) for body in bodies(equation))
-    return (equation.primitive.name in _PRINTS) + trips * inner
+    return _prints(equation) + trips * inner
 
 
 def has_print_out_of_reach(equation: JaxprEqn) -> bool:
@@ -65,7 +69,7 @@ def checkpoint_printing_once(function: Callable[..., Tree], **options: Any) -> C
         closed, shapes = jax.make_jaxpr(lambda: recomputed(*args), return_shape=True)()
 
         def edit(one: JaxprEqn) -> list[JaxprEqn]:
-            return [_hidden(one, closed.jaxpr) if one.primitive.name in _PRINTS else one]
+            return [_hidden(one, closed.jaxpr) if _prints(one) else one]
 
         return evaluated(edited(closed, edit) if closed.effects else closed, shapes)
 

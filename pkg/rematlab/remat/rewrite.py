@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
+from rematlab.ir.primitives import traits_of
 from rematlab.workload import Block, Tree, map_parts
 
 DOT_NAME = re.compile(r"dot_\d+")
@@ -21,7 +22,7 @@ Edit = Callable[[Any], list[Any]]
 
 def is_edited_inside(equation: JaxprEqn) -> bool:
     """A custom derivative traces its function anew, so an edit inside it would be lost."""
-    return not equation.primitive.name.startswith("custom_")
+    return not traits_of(equation).has_custom_rules
 
 
 def edited(value: Any, edit: Edit) -> Any:

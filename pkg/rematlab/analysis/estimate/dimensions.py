@@ -6,10 +6,12 @@ split alike. The step's arguments and its sharding constraints say how.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from rematlab.ir.axis_rules import AxisMap
 
 
 class MeshAxis(NamedTuple):
@@ -62,7 +64,6 @@ class Dimension:
 
 
 Shape = tuple[Dimension, ...]
-_Pairs = Iterator[tuple[Dimension, Dimension]]
 
 
 def placed(sizes: Sequence[int], spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> Shape:
@@ -73,68 +74,20 @@ def placed(sizes: Sequence[int], spec: PartitionSpec, mesh: Mesh | AbstractMesh)
     )
 
 
-def _without(shape: Shape, *axes: Sequence[int]) -> list[Dimension]:
-    dropped = set(itertools.chain(*axes))
-    return [one for axis, one in enumerate(shape) if axis not in dropped]
+def tie_along(maps: Iterable[AxisMap], operands: list[Shape], results: list[Shape]) -> None:
+    """Tie the dimensions of an operation that each of its axis maps joins.
 
-
-def _alike(first: Sequence[Dimension], second: Sequence[Dimension]) -> _Pairs:
-    return ((a, b) for a, b in zip(first, second, strict=False) if a.size == b.size)
-
-
-def _of_matmul(lhs: Shape, rhs: Shape, out: Shape, numbers: Any) -> _Pairs:
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
-    free = _without(lhs, lhs_summed, lhs_batch) + _without(rhs, rhs_summed, rhs_batch)
-    yield from zip([*(lhs[axis] for axis in lhs_batch), *free], out, strict=True)
-    for a, b in zip((*lhs_batch, *lhs_summed), (*rhs_batch, *rhs_summed), strict=True):
-        yield lhs[a], rhs[b]
-
-
-def _of_reshape(before: Shape, after: Shape) -> _Pairs:
-    """Where dimensions are merged or divided, the split stays with the outermost."""
-
-    def by_outer_size(shape: Shape) -> dict[int, Dimension]:
-        outer = itertools.accumulate((one.size for one in shape), lambda a, b: a * b, initial=1)
-        return {size: one for size, one in zip(outer, shape, strict=False) if one.size > 1}
-
-    new = by_outer_size(after)
-    return ((one, new[size]) for size, one in by_outer_size(before).items() if size in new)
-
-
-def _of_gather(table: Shape, ids: Shape, rows: Shape, *axes: Sequence[int]) -> _Pairs:
-    """The same holds for a scatter, whose updates are the rows."""
-    window, dropped, batched = axes
-    yield from _alike(_without(rows, window), ids)
-    yield from _alike([rows[axis] for axis in window], _without(table, dropped, batched))
-
-
-def ties(name: str, params: Mapping[str, Any], ins: list[Shape], outs: list[Shape]) -> _Pairs:
-    """The dimensions that a primitive splits alike. An unknown one ties those of equal place."""
-    numbers: Any = params.get("dimension_numbers")
-    if name == "dot_general":
-        yield from _of_matmul(ins[0], ins[1], outs[0], numbers)
-    elif name == "conv_general_dilated":
-        yield ins[0][numbers.lhs_spec[0]], outs[0][numbers.out_spec[0]]
-        yield ins[0][numbers.lhs_spec[1]], ins[1][numbers.rhs_spec[1]]
-    elif name in ("reshape", "squeeze"):
-        yield from _of_reshape(ins[0], outs[0])
-    elif name == "transpose":
-        yield from _alike([ins[0][axis] for axis in params["permutation"]], outs[0])
-    elif name == "broadcast_in_dim":
-        yield from _alike(ins[0], [outs[0][axis] for axis in params["broadcast_dimensions"]])
-    elif name.startswith(("reduce_", "arg")) and "axes" in params:
-        yield from _alike(_without(ins[0], params["axes"]), outs[0])
-    elif name in ("stack", "unstack"):
-        whole, layers = (outs[0], ins) if name == "stack" else (ins[0], outs)
-        for layer in layers:
-            yield from _alike(_without(whole, [params["axis"]]), layer)
-    elif name == "gather":
-        axes = numbers.offset_dims, numbers.collapsed_slice_dims, numbers.operand_batching_dims
-        yield from _of_gather(ins[0], ins[1], outs[0], *axes)
-    elif name.startswith("scatter"):
-        yield from _alike(ins[0], outs[0])
-        windows = numbers.update_window_dims, numbers.inserted_window_dims
-        yield from _of_gather(ins[0], ins[1], ins[2], *windows, numbers.operand_batching_dims)
-    else:
-        for out, operand in itertools.product(outs, ins):
-            yield from _alike(operand, out)
+    Along any other axis it mixes elements, as a sort does. A partitioner then sends what is needed,
+    and keeps the split if the axis keeps its place and its size.
+    """
+    shapes = [*operands, *results]
+    unmapped = [dict(enumerate(shape)) for shape in shapes]
+    for one in maps:
+        axes = zip(unmapped, (*one.operands, *one.results), strict=True)
+        first, *others = (own.pop(axis) for own, axis in axes if axis is not None)
+        for other in others:
+            first.tie(other)
+    for result, operand in itertools.product(unmapped[len(operands) :], unmapped[: len(operands)]):
+        for axis in result.keys() & operand.keys():
+            if operand[axis].size == result[axis].size:
+                operand[axis].tie(result[axis])

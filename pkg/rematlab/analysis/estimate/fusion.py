@@ -11,31 +11,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rematlab.analysis.estimate.dimensions import Split, split_over
-from rematlab.analysis.estimate.graph import (
-    READ_STEP,
-    RESHARD,
-    WRITE_STEP,
-    Graph,
-    Loop,
-    Operation,
-    Tensor,
-)
+from rematlab.analysis.estimate.graph import RESHARD, Graph, Loop, Operation, Tensor
 from rematlab.analysis.estimate.kernels import Buffer, Exchange, Kernel, Repeat
 from rematlab.analysis.estimate.matmuls import matmul_of
+from rematlab.ir.primitives import TABLE, Effect, Kind, Traits
 
-_VIEWS = {
-    *("reshape", "squeeze", "transpose", "sharding_constraint", "reduce_precision", "copy"),
-    *("slice", "dynamic_slice", "split", "unstack", "get", "freeze", READ_STEP),
-}
-_REDUCTIONS = ("reduce_", "arg", "cum", "sort", "top_k", "gather")
-# These work in their operands' buffers, and a ring passes the tensor around twice.
-_ALL_REDUCES = {"psum", "psum_invariant", "unreduced_psum", "pmax", "pmin"}
-# These fill new buffers, in one pass.
-_RING_PASSES = {
-    *("all_gather", "all_gather_invariant", "all_gather_reduced", "ppermute"),
-    *("reduce_scatter", "unreduced_reduce_scatter"),
-}
-_REF_WRITES = ("swap", "addupdate")
+_UNKNOWN = Traits(Kind.OPAQUE)
 SCALAR_BYTES = 64
 # A result with several readers is stored, if its sources are so many times its size.
 STORE_ABOVE = 1.6
@@ -134,50 +115,54 @@ class _Fuser:
                 self.repeat.kernels.append(kernel)
 
     def _operation(self, operation: Operation) -> Kernel | None:
-        name, inputs, outputs, scope, params, flops = operation
+        name, inputs, outputs, scope, _, flops = operation
+        traits = TABLE.get(name, _UNKNOWN)
+        kind = traits.kind
         if flops and (inputs or outputs):
             if not (self._is_tpu and name == "dot_general"):
                 self.store(inputs, scope)
             matmul, summed = matmul_of(operation)
             return self._kernel(operation, summed)._replace(matmul=matmul)
-        if name in _ALL_REDUCES or name in _RING_PASSES:
-            self.store(inputs, scope)
-            split = split_over(params.get("axes", params.get("axis_name")), self._mesh)
-            size = max(sum(one.bytes for one in side) for side in (inputs, outputs))
-            if name in _RING_PASSES:
-                return self._kernel(operation)._replace(bytes=0, exchanges=(Exchange(split, size),))
-            exchange = Exchange(split, size, 2)
-            self._values.update(zip(outputs, map(self.value, inputs), strict=True))
-            return Kernel(list(self._sources(inputs)), [], 0, scope, exchanges=(exchange,))
-        if name == "all_to_all":
-            self.store(inputs, scope)
-            split = split_over(params["axis_name"], self._mesh)
-            exchange = Exchange(split, inputs[0].bytes, is_all_to_all=True)
-            return self._kernel(operation)._replace(exchanges=(exchange,))
+        if kind in (Kind.ALL_REDUCE, Kind.COLLECTIVE):
+            return self._collective(operation, kind)
         if name == RESHARD:
             return self._reshard(operation)
-        if name in ("device_put", "optimization_barrier"):
+        if kind is Kind.IDENTITY:
             for before, after in zip(inputs, outputs, strict=True):
                 self._move(before, after, scope)
             return None
-        if name in _REF_WRITES:
-            self._fuse(operation._replace(name="slice"))
-            return self._update(operation._replace(outputs=[]))
-        if name in (WRITE_STEP, "dynamic_update_slice") or name.startswith("scatter"):
-            return self._update(operation)
-        if name.startswith(_REDUCTIONS) and name not in _VIEWS:
+        if traits.effect is Effect.WRITES_REF:
+            self._fuse(operation, is_view=True)
+            return self._update(operation._replace(outputs=[]), inputs[1])
+        if kind in (Kind.UPDATE, Kind.SCATTER):
+            return self._update(operation, inputs[-1 if kind is Kind.SCATTER else 1])
+        if kind in (Kind.REDUCTION, Kind.GATHER):
             kernel = self._kernel(operation, inputs[0].split - outputs[0].split)
-            return kernel._replace(bytes=2 * outputs[0].bytes) if name == "gather" else kernel
+            return kernel._replace(bytes=2 * outputs[0].bytes) if kind is Kind.GATHER else kernel
         if name == "add_any" and (scattered := [one for one in inputs if one in self._scattered]):
             # XLA scatters into the other term, and not into zeros.
             other = [one for one in inputs if one is not scattered[0]]
             value = self._values[outputs[0]] = self.value(scattered[0])
             return self._launch(other, list(value.sources), outputs[0].bytes, scope)
-        self._fuse(operation)
+        self._fuse(operation, is_view=kind is Kind.VIEW or traits.is_wrapper)
         return None
 
-    def _fuse(self, operation: Operation) -> None:
-        is_view = operation.name in _VIEWS
+    def _collective(self, operation: Operation, kind: Kind) -> Kernel:
+        name, inputs, outputs, scope, params, _ = operation
+        self.store(inputs, scope)
+        split = split_over(params.get("axes", params.get("axis_name")), self._mesh)
+        size = max(sum(one.bytes for one in side) for side in (inputs, outputs))
+        if name == "all_to_all":
+            exchange = Exchange(split, inputs[0].bytes, is_all_to_all=True)
+            return self._kernel(operation)._replace(exchanges=(exchange,))
+        if kind is Kind.COLLECTIVE:
+            return self._kernel(operation)._replace(bytes=0, exchanges=(Exchange(split, size),))
+        # An all-reduce works in its operands' buffers, and a ring passes the tensor around twice.
+        self._values.update(zip(outputs, map(self.value, inputs), strict=True))
+        exchange = Exchange(split, size, 2)
+        return Kernel(list(self._sources(inputs)), [], 0, scope, exchanges=(exchange,))
+
+    def _fuse(self, operation: Operation, *, is_view: bool) -> None:
         read = operation.inputs[:1] if is_view else operation.inputs
         sources = self._sources(read)
         unsummed = tuple(exchange for one in read for exchange in self.value(one).unsummed)
@@ -207,7 +192,7 @@ class _Fuser:
             return self._gather(operation, gathered)
         sums = [one for one in self.value(before).unsummed if divided and divided <= one.split]
         if not sums:
-            self._fuse(operation._replace(name="slice"))
+            self._fuse(operation, is_view=True)
             return None
         # What would be an all-reduce and a slice is one reduce-scatter, and an all-reduce of that.
         self.store([before], operation.scope)
@@ -227,10 +212,9 @@ class _Fuser:
         self.store([before], operation.scope)
         return self._kernel(operation)._replace(bytes=0, exchanges=(Exchange(split, after.bytes),))
 
-    def _update(self, operation: Operation) -> Kernel | None:
-        """It writes into its first operand."""
-        whole, *indices = operation.inputs
-        part = indices[-1] if operation.name.startswith("scatter") else indices[0]
+    def _update(self, operation: Operation, part: Tensor) -> Kernel | None:
+        """It writes `part` into its first operand."""
+        whole = operation.inputs[0]
         if operation.name == "scatter-add" and self.value(whole).is_constant:
             self._scattered.update(operation.outputs)
         self.store([whole], operation.scope)

@@ -8,22 +8,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.sharding import NamedSharding
 
-from rematlab.analysis.estimate.dimensions import Dimension, Shape, Split, parts, placed, ties
-from rematlab.ir.flops import (
-    Uncountable,
-    branch_shares,
-    equation_flops,
-    is_opaque,
-    matmul_flops,
-    trips,
-)
-from rematlab.ir.jaxprs import Atom, element_bytes, scan_counts
+from rematlab.analysis.estimate.dimensions import Dimension, Shape, Split, parts, placed, tie_along
+from rematlab.ir.flop_rules import Uncountable, branch_shares, trips
+from rematlab.ir.flops import equation_flops, matmul_flops
+from rematlab.ir.interpret import interpret
+from rematlab.ir.jaxprs import Atom, called_body, element_bytes
+from rematlab.ir.primitives import Kind, axis_maps, kind_of, traits_of
+from rematlab.upstream.jaxprs import scan_counts
 
-# Operations that no jaxpr has. The first moves a tensor to another split.
-RESHARD, READ_STEP, WRITE_STEP = "reshard", "read_step", "write_step"
+# What the compiler adds is named by the primitive that does the same.
+RESHARD, _READ_STEP, _WRITE_STEP = "reshard", "dynamic_slice", "dynamic_update_slice"
 _Counted = TypeVar("_Counted", Jaxpr, JaxprEqn)
 
 
@@ -107,20 +104,10 @@ def _tie(first: Shape, second: Shape) -> None:
         a.tie(b)
 
 
-def _is_call(equation: JaxprEqn, body: Jaxpr) -> bool:
-    """A scatter or a sort has a jaxpr too, but that combines single elements."""
-
-    def shapes(atoms: Sequence[Atom]) -> list[object]:
-        return [getattr(atom.aval, "shape", None) for atom in atoms]
-
-    ends = (body.invars, equation.invars), (body.outvars, equation.outvars)
-    return all(shapes(inner) == shapes(outer) for inner, outer in ends)
-
-
 def _flops_of_kernel(equation: JaxprEqn) -> float:
     """Those of an equation that is not opened, with all that its jaxprs hold."""
     name = equation.primitive.name
-    if name.endswith("_callback") and equation.outvars:
+    if kind_of(equation) is Kind.CALLBACK and equation.outvars:
         raise Uncountable(f"cannot count the time that the step waits for its {name}")
     return equation_flops(equation)
 
@@ -153,26 +140,17 @@ class _Builder:
 
     def run(self, jaxpr: Jaxpr, inputs: Sequence[Tensor], scope: str) -> list[Tensor]:
         """Add a jaxpr's operations, and return its results."""
-        known = {var: _tensor(var) for var in jaxpr.constvars}
-        self.constants += known.values()
-        known.update(zip(jaxpr.invars, inputs, strict=False))
 
-        def read(atom: Atom) -> Tensor:
-            if not isinstance(atom, Var):
-                return _tensor(atom)
-            return known[atom] if atom in known else known.setdefault(atom, _tensor(atom))
+        def rule(equation: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+            return self._equation(equation, operands, f"{scope}/{equation.source_info.name_stack}")
 
-        for equation in jaxpr.eqns:
-            inner_scope = f"{scope}/{equation.source_info.name_stack}"
-            outputs = self._equation(equation, list(map(read, equation.invars)), inner_scope)
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
+        constants = list(map(_tensor, jaxpr.constvars))
+        self.constants += constants
+        return interpret(jaxpr, [*constants, *inputs], rule, _tensor)
 
     def _equation(self, equation: JaxprEqn, inputs: list[Tensor], scope: str) -> list[Tensor]:
-        name, params = equation.primitive.name, equation.params
+        name, params, traits = equation.primitive.name, equation.params, traits_of(equation)
         bodies = list(jaxprs_in_params(params))
-        if name in ("name", "stop_gradient"):
-            return inputs
         if name in ("scan", "while"):
             return self._loop(equation, inputs, scope)
         if name == "cond" and (shares := branch_shares(equation)):
@@ -186,17 +164,14 @@ class _Builder:
             sharding = params["sharding"]
             out = _placed(equation.outvars[0], sharding.spec, sharding.mesh)
             return [self._reshard(inputs[0], out, scope)]
-        if len(bodies) == 1 and _is_call(equation, bodies[0]) and not is_opaque(equation):
-            return self.run(bodies[0], inputs, scope)
+        if traits.kind is Kind.IDENTITY and not traits.is_wrapper:
+            return inputs
+        if body := called_body(equation):
+            return self.run(body, inputs, scope)
         flops = self._counted(_flops_of_kernel, equation)
         outputs = list(map(_tensor, equation.outvars))
-        if name in ("optimization_barrier", "device_put"):
-            for before, after in zip(inputs, outputs, strict=True):
-                _tie(before.shape, after.shape)
-        elif self._is_split:
-            shapes = ([one.shape for one in tensors] for tensors in (inputs, outputs))
-            for first, second in ties(name, params, *shapes):
-                first.tie(second)
+        if self._is_split and traits.kind is not Kind.OPAQUE:
+            tie_along(axis_maps(equation), [x.shape for x in inputs], [x.shape for x in outputs])
         return self._add(Operation(name, inputs, outputs, scope, params, flops))
 
     def _in_turns(
@@ -251,7 +226,7 @@ class _Builder:
             _tie(first.shape, inside.shape)
         for stack, step in zip(inputs[first_step:], inner[first_step:], strict=True):
             _tie(stack.shape[1:], step.shape)
-            self._add(Operation(READ_STEP, [stack], [step], scope))
+            self._add(Operation(_READ_STEP, [stack], [step], scope))
         results, outputs = self.run(body, inner, scope), list(map(_tensor, equation.outvars))
         stages = inputs[constants:first_step], inner[constants:], results, outputs
         loop.carried, loop.stacked = list(map(Carried, *stages)), outputs[carried:]
@@ -260,7 +235,7 @@ class _Builder:
             _tie(one.inside.shape, one.last.shape)
         for stack, step in zip(loop.stacked, results[carried:], strict=True):
             _tie(stack.shape[1:], step.shape)
-            self._add(Operation(WRITE_STEP, [stack, step], [], scope))
+            self._add(Operation(_WRITE_STEP, [stack, step], [], scope))
         self.body = outer
         outer.append(loop)
         return outputs

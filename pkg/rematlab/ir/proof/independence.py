@@ -19,15 +19,15 @@ from rematlab.ir.jaxprs import (
     Atom,
     bodies,
     equations,
-    scan_counts,
     source_line,
     type_of,
     with_parts,
     without_dead_code,
 )
-from rematlab.ir.primitives import CALLS, CONTROL_FLOW
+from rematlab.ir.primitives import Kind, kind_of, traits_of
 from rematlab.ir.proof.facts import Fact, Mixes, Pointer, Sorted, common_order, either, require
 from rematlab.ir.proof.rules import Axis, Operation, divided, results_of
+from rematlab.upstream.jaxprs import scan_counts
 
 # The parameters that only repeat the shape of the result.
 _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes", "length", "reps")
@@ -132,7 +132,7 @@ class _Walk:
             try:
                 results = self._equation(one, other, facts)
             except Mixes:
-                is_random = one.primitive.name.startswith("random_")
+                is_random = kind_of(one) is Kind.RANDOM
                 own = f"{_where(one)} {RANDOM_REMEDY if is_random else 'may mix them'}"
                 doubt = next((fact.doubt for fact in facts if fact.doubt), own)
                 results = [Fact(doubt=doubt)] * len(one.outvars)
@@ -184,22 +184,22 @@ class _Walk:
         name = a.primitive.name
         if name == "select_n" and facts[0].constant == 0:
             return [facts[1]]
-        if name in CALLS:
+        if kind_of(a) is Kind.CALL:
             return self._call(a, b, facts)
-        if name in CONTROL_FLOW:
+        if kind_of(a) is Kind.CONTROL_FLOW:
             rules = {"scan": self._scan, "while": self._while, "cond": self._cond}
             return rules[name](a, b, facts)
         require(not any(fact.doubt for fact in facts) and _has_same_settings(a, b))
         out_axes = list(map(self.axis, a.outvars, b.outvars))
         axes = list(map(self.axis, a.invars, b.invars))
-        return results_of(Operation(a, facts, axes, next(filter(None, out_axes), None)))
+        return results_of(Operation(a, facts, axes, out_axes))
 
     def _call(self, a: JaxprEqn, b: JaxprEqn, facts: list[Fact]) -> list[Fact]:
         if facts and facts[0].pointer and _is_floor_divide(a) and _is_floor_divide(b):
             return [divided(*facts)]
         results = self.run(bodies(a)[0], bodies(b)[0], facts)
         results = [_blamed(fact, a, facts) if fact.doubt else fact for fact in results]
-        is_custom = a.primitive.name.startswith("custom_")
+        is_custom = traits_of(a).has_custom_rules
         if is_custom and self._follows_derivatives and not any(fact.doubt for fact in results):
             return self._with_custom_derivative(a, b, facts, results)
         return results
@@ -292,7 +292,7 @@ class _Walk:
 
 def _refuse_effects(closed: ClosedJaxpr) -> None:
     for one in equations(closed.jaxpr):
-        has_effect = one.effects or not one.outvars or one.primitive.name == "axis_index"
+        has_effect = one.effects or not one.outvars or traits_of(one).effect
         if has_effect and not bodies(one):
             raise Unproven(f"{_where(one)} would run for each part, and see only that")
 

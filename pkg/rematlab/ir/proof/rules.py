@@ -1,6 +1,8 @@
-"""For each primitive, what is known of its results from what is known of its operands.
+"""What is known of an operation's results, from what is known of its operands.
 
-A rule raises Mixes where it cannot show that entries stay apart. So does any unknown primitive.
+The usual rule finds the split axis among the axes that the table of primitives maps. The others
+follow the values of indices, to show that a lookup or a sort keeps each entry to its own rows. A
+rule raises Mixes where it cannot show that entries stay apart.
 """
 
 import math
@@ -8,28 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn
 
+from rematlab.ir.axis_rules import AxisMap, Combine
 from rematlab.ir.jaxprs import Atom, type_of
-from rematlab.ir.primitives import ELEMENTWISE
-from rematlab.ir.proof.facts import Fact, Pointer, Sorted, added, common_order, require
-
-_KEEP_AXES = ELEMENTWISE | {
-    *("stack", "slice", "dynamic_slice", "dynamic_update_slice", "split", "concatenate", "tile"),
-    *("random_wrap", "random_unwrap", "random_bits", "random_split", "random_fold_in"),
-    *("random_seed", "bitcast_convert_type"),
-}
-_ON_MATRICES = ("cholesky", "triangular_solve", "eigh", "qr", "svd")
-# The operands in which each is linear. The others choose elements.
-_LINEAR = {"select_n": slice(1, None), "dynamic_slice": slice(1), "dynamic_update_slice": slice(2)}
-_LINEAR |= dict.fromkeys(
-    (
-        *("convert_element_type", "slice", "reduce_sum", "neg", "add", "add_any", "sub", "pad"),
-        *("concatenate", "stack", "unstack", "split", "rev", "cumsum"),
-    ),
-    slice(None),
-)
+from rematlab.ir.primitives import Kind, axis_maps, kind_of, traits_of
+from rematlab.ir.proof.facts import Fact, Mixes, Pointer, Sorted, added, common_order, require
 
 
 class Axis(NamedTuple):
@@ -40,12 +26,16 @@ class Axis(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """An equation, what is known of its operands, and the split axis of those and of its result."""
+    """An equation, what is known of its operands, and the split axis of those and its results."""
 
     equation: JaxprEqn
     facts: Sequence[Fact]
     axes: Sequence[Axis | None]
-    out_axis: Axis | None
+    out_axes: Sequence[Axis | None]
+
+    @property
+    def out_axis(self) -> Axis | None:
+        return next(filter(None, self.out_axes), None)
 
     @property
     def name(self) -> str:
@@ -69,10 +59,10 @@ def _growth(op: Operation) -> Fact:
     """How the result grows with the axis, before any sum that the operation takes itself."""
     facts = op.facts
     require(all(fact.is_data for fact in facts))
-    if op.name in _LINEAR:
-        chooses = [i for i in range(len(facts)) if i not in range(len(facts))[_LINEAR[op.name]]]
-        require(all(facts[i].is_plain for i in chooses))
-        return added(facts[_LINEAR[op.name]])
+    if linear := traits_of(op.equation).linear:
+        places = range(len(facts))[linear]
+        require(all(fact.is_plain for place, fact in enumerate(facts) if place not in places))
+        return added(facts[linear])
     summed, powers = sum(fact.summed for fact in facts), [fact.power or 0 for fact in facts]
     if op.name in ("mul", "dot_general") and summed <= 1:
         is_zero = any(fact.power is None for fact in facts)
@@ -89,51 +79,24 @@ def _summed(fact: Fact) -> Fact:
     return Fact(None if fact.power is None else fact.power + 1, summed=True)
 
 
-def _spares_axis(op: Operation, operand: int, axis: int) -> bool:
-    """Whether an operation treats each row along one operand's axis on its own, and in order."""
-    name, params, rank = op.name, op.equation.params, len(op.shape(operand))
-    if name in _KEEP_AXES:
-        return True
-    if name in _ON_MATRICES:
-        return axis < rank - 2
-    if name == "fft":
-        return axis < rank - len(params["fft_lengths"])
-    if name == "pad":
-        return params["padding_config"][axis] == (0, 0, 0)
-    if name == "dot_general":
-        return axis not in params["dimension_numbers"][0][operand]
-    if name == "conv_general_dilated":
-        is_batch = operand == 0 and axis == params["dimension_numbers"].lhs_spec[0]
-        return is_batch and params["batch_group_count"] == 1
-    if name.startswith("dot_product_attention_"):
-        return axis == 0 and not params.get("dropout_rate")
-    if "window_dimensions" in params:
-        window = (params[key][axis] for key in ("window_dimensions", "window_strides", "padding"))
-        return tuple(window) == (1, 1, (0, 0))
-    if name.startswith(("reduce_", "arg", "cum")) or name in ("sort", "rev", "top_k", "unstack"):
-        keys = ("axes", "axis", "dimension", "dimensions")
-        along = next((params[key] for key in keys if key in params), rank - 1)
-        return axis not in np.atleast_1d(along) % rank
-    return False
+def _mapped(op: Operation) -> AxisMap:
+    """The table's entry for the split axis. Raises Mixes if the operation works along it."""
+    places = tuple(tuple(axis and axis.place for axis in end) for end in (op.axes, op.out_axes))
+    require(len({axis.rows for axis in (*op.axes, *op.out_axes) if axis}) == 1)
+    for one in axis_maps(op.equation):
+        if (one.operands, one.results) == places:
+            return one
+    raise Mixes
 
 
 def _row_by_row(op: Operation) -> list[Fact]:
     """The usual rule: the operation leaves the axis alone, or sums over it."""
     fact, order = _growth(op), common_order(fact.order for fact in op.facts)
-    split = {operand: axis for operand, axis in enumerate(op.axes) if axis}
-    if op.out_axis:
-        require(split and not fact.summed)
-        for operand, axis in split.items():
-            require(axis.rows == op.out_axis.rows and _spares_axis(op, operand, axis.place))
-        fact = fact._replace(order=order)
-    elif split:
-        require(op.name in ("reduce_sum", "dot_general"))
-        fact = _summed(fact)
-    return [fact] * len(op.equation.outvars)
-
-
-def _unchanged(op: Operation) -> list[Fact]:
-    return list(op.facts)
+    if not (any(op.axes) or op.out_axis):
+        return [fact] * len(op.out_axes)
+    combine = _mapped(op).combine
+    require(not fact.summed and (all(op.out_axes) or combine is Combine.SUM))
+    return [fact._replace(order=order) if axis else _summed(fact) for axis in op.out_axes]
 
 
 def _convert(op: Operation) -> list[Fact]:
@@ -218,18 +181,9 @@ def _concatenate(op: Operation) -> list[Fact]:
     return [Fact(order=fact.order, pointer=fact.pointer._replace(column=column))]
 
 
-def _update_slice(op: Operation) -> list[Fact]:
-    """An update that lacks the axis would be written into every part."""
-    require(op.axes[0] == op.axes[1])
-    return _row_by_row(op)
-
-
 def _tile(op: Operation) -> list[Fact]:
     """Tiling a single row is broadcasting it."""
-    if op.axes[0] or not op.out_axis:
-        return _row_by_row(op)
-    require(op.shape(0)[op.out_axis.place] == 1)
-    return _rearranged(op)
+    return _rearranged(op) if op.out_axis and _mapped(op).operands == (None,) else _row_by_row(op)
 
 
 def _choice(op: Operation) -> list[Fact]:
@@ -299,8 +253,8 @@ def _gather(op: Operation) -> list[Fact]:
         require(source.is_plain)
         return [Fact(order=indices.order)]
     require(source.is_plain and indices.is_plain)
-    if axis and axis.place not in numbers.operand_batching_dims:
-        require(params["slice_sizes"][axis.place] == op.shape(0)[axis.place])
+    if op.out_axis:
+        _mapped(op)
     return [Fact(order=common_order([source.order, indices.order]))]
 
 
@@ -324,8 +278,8 @@ def _scatter(op: Operation) -> list[Fact]:
             return [updates._replace(order=order)]
     else:
         require(indices.is_plain)
-        if axis and axis.place not in numbers.operand_batching_dims:
-            require(not op.axes[1] and op.axes[2] and op.axes[2].rows == axis.rows)
+        if axis:
+            _mapped(op)
         order = common_order(fact.order for fact in op.facts)
     if op.name == "scatter-add":
         return [added([target, updates])._replace(order=order)]
@@ -334,23 +288,14 @@ def _scatter(op: Operation) -> list[Fact]:
 
 
 _RULES: dict[str, Callable[[Operation], list[Fact]]] = {
-    **dict.fromkeys(
-        ("copy", "name", "stop_gradient", "sharding_constraint", "reshard"), _unchanged
-    ),
-    **dict.fromkeys(("optimization_barrier", "device_put"), _unchanged),
     **dict.fromkeys(("transpose", "squeeze", "broadcast_in_dim"), _rearranged),
     **dict.fromkeys(("lt", "max"), _against_zero),
     **dict.fromkeys(("top_k", "argmax", "argmin"), _choice),
-    **dict.fromkeys(
-        ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"),
-        _scatter,
-    ),
     "convert_element_type": _convert,
     "reshape": _reshape,
     "iota": _iota,
     "add": _add,
     "concatenate": _concatenate,
-    "dynamic_update_slice": _update_slice,
     "tile": _tile,
     "sort": _sort,
     "gather": _gather,
@@ -360,6 +305,10 @@ _RULES: dict[str, Callable[[Operation], list[Fact]]] = {
 
 def results_of(op: Operation) -> list[Fact]:
     """What is known of the results of an operation that has no jaxpr of its own to follow."""
+    if kind_of(op.equation) is Kind.IDENTITY:
+        return list(op.facts)
+    if kind_of(op.equation) is Kind.SCATTER:
+        return _scatter(op)
     return _RULES.get(op.name, _row_by_row)(op)
 
 

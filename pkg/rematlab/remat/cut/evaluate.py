@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from rematlab.ir.jaxprs import in_context_of
 from rematlab.remat.cut.choice import under_choice
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.loops import run_loop
@@ -15,6 +14,7 @@ from rematlab.remat.cut.segments import segments_of
 from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.spec.plan import Choice, Plan, Segment
+from rematlab.upstream.jaxprs import in_context_of
 
 Values = dict[Var, jax.Array]
 

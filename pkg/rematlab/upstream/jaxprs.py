@@ -1,0 +1,75 @@
+"""What reading and running jaxprs needs of JAX's private or changing interfaces.
+
+Checked on JAX 0.10.2, 0.11.2, 0.12.1 and 0.12.2.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax._src.core import physical_aval
+from jax._src.interpreters.partial_eval import lower_jaxpr2
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.interpreters.partial_eval import dce_jaxpr
+
+
+def stored_type(dtype: Any) -> ShapedArray:
+    """The plain array that holds one element of an extended dtype, such as a random key."""
+    return physical_aval(ShapedArray((), dtype))
+
+
+def without_high_level(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr with JAX's high-level primitives written out.
+
+    Those hide their bodies. Under `jax_remat3`, all recomputation is in them.
+    """
+    return lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
+
+
+def needed_equations(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr with the same inputs, and only the equations that its outputs and effects need."""
+    return dce_jaxpr(jaxpr, True, instantiate=True)[0]
+
+
+def used_inputs(jaxpr: Jaxpr) -> list[bool]:
+    """For each input, whether an output or an effect needs it."""
+    return dce_jaxpr(jaxpr, True)[1]
+
+
+def has_io_effect(equation: JaxprEqn) -> bool:
+    """Whether it is or holds an `io_callback`. JAX does not export the types of those effects."""
+    return any("IOEffect" in type(effect).__name__ for effect in equation.effects)
+
+
+def scan_counts(scan: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands every step reads whole, and how many after those it carries.
+
+    The parameters that say so differ between versions, so this goes by ranks.
+    """
+    body = scan.params["jaxpr"].jaxpr
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        pairs = zip(outer, inner, strict=True)
+        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in pairs)
+
+    carried = unstacked(scan.outvars, body.outvars)
+    return unstacked(scan.invars, body.invars) - carried, carried
+
+
+@contextlib.contextmanager
+def in_context_of(equation: JaxprEqn) -> Iterator[None]:
+    """What is traced within this gets the equation's line, name scope and mesh."""
+    scope = source_info_util.current_name_stack() + equation.source_info.name_stack
+    traceback = equation.source_info.traceback
+    with source_info_util.user_context(traceback, name_stack=scope), equation.ctx.manager:
+        yield
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Run one equation on these values, as `jax.core.eval_jaxpr` does, and return its results."""
+    primitive = equation.primitive
+    with in_context_of(equation):
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
