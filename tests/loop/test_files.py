@@ -47,7 +47,7 @@ def test_every_format_gives_pairs(tmp_path, kind):
         ("a.csv", "\ufeffid;Text \r\n1;a,b\r\n\r\n2;c;\r\n".encode()),
         ("a.csv", "\nid\ttext\n1\ta,b\n2\tc\n".encode("utf-16")),
         ("a.csv", 'id, text\n1, "a,b"\n2, c'),
-        ("a.csv", "sep=;\r\nid;text\r\n1;a,b\r\n2;c"),
+        ("a.csv", "id;price, net;text\n1;2;a,b\n2;3;c"),
         ("a.csv.gz", gzip.compress(b'text\n"a,b"\n') + gzip.compress(b"c\n")),
     ],
 )
@@ -199,6 +199,7 @@ def test_cr_ends_the_lines_of_a_file_without_lf(tmp_path):
         ("a.json", b'[{"body": "a"}]', r'has no text in "text". Its keys: \["body"\]'),
         ("a.jsonl", b'{"text": ["a"]}', r'line 1: has no text in "text", but \["a"\]'),
         ("a.csv", b"id,body\n1,a", r'Its columns: \["id", "body"\]'),
+        ("a.csv", b"sep=;\nid;text\n1;a", r'line 1, the header: .*Its columns: \["sep=;"\]'),
         ("a.csv", b"text,text\na,b", '2 columns named "text"'),
         ("a.csv", b"id,text\n1,a\n2,b, and c", "line 3: has 3 cells, and the header 2"),
         ("a.csv", b'id,text\n1,"a\n2,b', "not valid CSV"),

@@ -5,7 +5,6 @@ import csv
 import itertools
 import json
 import math
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -23,8 +22,6 @@ Record = tuple[str | None, ...]
 """The text of each field, or None for a null."""
 
 _DELIMITERS = ",\t;|"
-# Excel's way to name the delimiter, in a line above the header.
-_DECLARATION = re.compile(r"sep=.\n", re.IGNORECASE)
 _PARQUET_ROWS = 64
 
 
@@ -121,8 +118,7 @@ def _json(path: Path, fields: Sequence[str]) -> Iterator[Record]:
 def _dialect_of(path: Path, field: str) -> tuple[str, bool]:
     """The first delimiter under which the header has the field, and whether a space follows it."""
     usual = "\t" if format_of(path) == "tsv" else ","
-    lines = (line for line in streams.lines(path) if not _DECLARATION.fullmatch(line))
-    header = next((line for line in lines if line.strip(_DELIMITERS + ' "\n')), "")
+    header = next((line for line in streams.lines(path) if line.strip(_DELIMITERS + ' "\n')), "")
     for delimiter in usual + _DELIMITERS:
         if _alike(field, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))):
             names = next(csv.reader([header], delimiter=delimiter))
@@ -150,12 +146,8 @@ def _table(path: Path, fields: Sequence[str]) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     delimiter, has_spaces = _dialect_of(path, fields[0])
     quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
-    lines = (
-        "\n" if index == 0 and _DECLARATION.fullmatch(line) else line
-        for index, line in enumerate(streams.lines(path))
-    )
     rows = csv.reader(
-        lines,
+        streams.lines(path),
         delimiter=delimiter,
         quoting=quoting,  # type: ignore[arg-type]
         skipinitialspace=has_spaces,

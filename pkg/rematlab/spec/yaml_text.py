@@ -5,12 +5,13 @@ and `"2"` are numbers where a number is due, and a policy called `no` or `007` k
 """
 
 import codecs
+import itertools
+import re
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
-from rematlab.spec.commas import check_commas
 from rematlab.spec.errors import InputError, located, quote
 from rematlab.spec.paths import is_user_model
 
@@ -18,6 +19,8 @@ MAX_FILE_BYTES = 256 * 1024
 MAX_VALUES = 50_000
 MAX_DEPTH = 16
 NULLS = ("", "~", "null", "none")
+# Such as 1,024 or 1,5GiB. Inside brackets, YAML would read two values.
+_COMMA_NUMBER = re.compile(r"(?i)[+-]?(\d{1,3}),(?:(\d{3})(?:\.\d+)?|\d+ ?[kmgt]i?b?)")
 
 
 def read_text(path: Path, limit_bytes: int = MAX_FILE_BYTES) -> str:
@@ -103,6 +106,25 @@ def _folded(value: object, is_argument: bool = False) -> object:
     return folded
 
 
+def _is_one_number(left: str, right: str) -> bool:
+    """Whether these digits around a comma make a size, as 16,384 does, and no pair, as 64,512."""
+    return right[0] == "0" or (int(left + right) % 512 == 0 and int(right).bit_count() > 1)
+
+
+def _check_commas(node: yaml.CollectionNode) -> None:
+    """Refuse brackets in which a comma may belong to a number. `[64,128,256]` is plainly a list."""
+    items = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+    pairs = [(a, b) for a, b in itertools.pairwise(items) if a.end_mark.line == b.start_mark.line]
+    has_spaces = any(b.start_mark.index > a.end_mark.index + 1 for a, b in pairs)
+    for a, b in pairs:
+        found = _COMMA_NUMBER.fullmatch(a.start_mark.buffer, a.start_mark.index, b.end_mark.index)
+        if found and (has_spaces or not found[2] or _is_one_number(found[1], found[2])):
+            raise InputError(
+                f"line {a.start_mark.line + 1}: {found[0]} is ambiguous. Write one number without "
+                "the comma, or two with a space after it"
+            )
+
+
 class _Builder:
     """Turns nodes into values, counting them because aliases can multiply a small file."""
 
@@ -120,7 +142,8 @@ class _Builder:
             is_null = node.style is None and node.value.lower() in ("", "~", "null")
             return None if is_null else node.value
         assert isinstance(node, yaml.CollectionNode)
-        check_commas(node)
+        if node.flow_style:
+            _check_commas(node)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         return self.mapping(node, depth)
