@@ -15,9 +15,10 @@ from rematlab.absent_platform import tracing_for
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.ir.flops import live, matmul_flops
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.scopes import STAND_IN_SCOPE
 from rematlab.kernels import attention as chooser
 from rematlab.kernels import cudnn
-from rematlab.kernels.attention import STAND_IN_SCOPE, attention
+from rematlab.kernels.attention import attention
 from rematlab.kernels.cudnn import cudnn_takes
 from rematlab.kernels.hardware import Hardware, hardware_of
 from rematlab.kernels.tiles import Pattern

@@ -14,8 +14,9 @@ from rematlab import Context
 from rematlab.absent_platform import tracing_for
 from rematlab.ir.flops import Uncountable, equation_flops, live, matmul_flops
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.scopes import SPLASH_SCOPE
 from rematlab.kernels import hardware, splash
-from rematlab.kernels.attention import SPLASH_SCOPE, attention
+from rematlab.kernels.attention import attention
 from rematlab.kernels.tiles import Pattern
 from rematlab.models.build import workload_of
 from rematlab.remat.stack import as_plan

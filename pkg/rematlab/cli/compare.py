@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rematlab.cli.terminal import print_table
+from rematlab.display import Table
 from rematlab.results.compare import IDENTITY, METRICS, compare
 from rematlab.results.scenarios import describe, varying
 from rematlab.results.schema import SUMMARY
@@ -59,7 +59,7 @@ def compare_folders(before: Path, after: Path, metric: str, tolerance: str, as_j
         for change in one["changes"]
     ]
     if rows:
-        print_table(("cell", "what", "change", ""), rows)
+        print(Table(("cell", "what", "change", ""), rows).text())
         differed = dict.fromkeys(line for one in found["changed"] for line in one["environment"])
         print(f"\nWhat differed around them: {'; '.join(differed) or 'nothing that is recorded'}.")
     print(

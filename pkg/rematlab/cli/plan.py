@@ -10,9 +10,8 @@ from typing import Any
 import yaml
 
 from rematlab.cli.run import portable
-from rematlab.cli.terminal import print_table
 from rematlab.cli.with_jax import jax_for
-from rematlab.display import as_text
+from rematlab.display import Table, as_text
 from rematlab.results.cell_text import assumed
 from rematlab.results.ownership import Output
 from rematlab.runtime.files import names_in
@@ -109,8 +108,8 @@ def plan_cell(
     elif as_json:
         print(json.dumps({"frontier": list(map(_as_dict, answer))}, indent=2))
     else:
-        rows = ((format_bytes(p.peak_bytes), time_text(p), p.plan.describe()) for p in answer)
-        print_table(("peak, from the compiler", "step", "plan"), rows)
+        rows = [(format_bytes(p.peak_bytes), time_text(p), p.plan.describe()) for p in answer]
+        print(Table(("peak, from the compiler", "step", "plan"), rows).text())
         _print_notes(answer)
     if output and question == "frontier":
         _write_frontier(answer, source, output)

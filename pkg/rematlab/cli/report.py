@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from rematlab.cli.selection import select
-from rematlab.cli.terminal import print_table
+from rematlab.display import Table
 from rematlab.report.gallery import drawings
 from rematlab.report.page import Selection, check_report, is_filtered, write_report
 from rematlab.report.rows import records_of
@@ -55,7 +55,7 @@ def _print_policies(summary: pd.DataFrame) -> None:
         lines.append(("", "", answer.verdict))
         rows += [("" if index else answer.title, *line) for index, line in enumerate(lines)]
     print()
-    print_table(("scenario", "from memory", "use", "a step costs"), rows)
+    print(Table(("scenario", "from memory", "use", "a step costs"), rows).text())
     if len(advice) > MAX_PRINTED:
         print(f"... and {len(advice) - MAX_PRINTED} more scenarios.")
 

@@ -99,9 +99,9 @@ def tile_backward(
     )
 
 
-def split_positions(x: jax.Array, size: int, axis: int = 2) -> jax.Array:
+def split_positions(x: jax.Array, size: int) -> jax.Array:
     """Blocks of `size` positions, on a new leading axis."""
-    return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
+    return jnp.moveaxis(x.reshape(*x.shape[:2], -1, size, *x.shape[3:]), 2, 0)
 
 
 def join_positions(blocks: jax.Array) -> jax.Array:
@@ -110,6 +110,6 @@ def join_positions(blocks: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:2], -1, x.shape[-1])
 
 
-def pad_positions(x: jax.Array, length: int, axis: int = 2) -> jax.Array:
+def pad_positions(x: jax.Array, length: int) -> jax.Array:
     """Zeros after the last position, up to `length`."""
-    return jnp.pad(x, [(0, length - n if i == axis else 0) for i, n in enumerate(x.shape)])
+    return jnp.pad(x, [(0, length - n if i == 2 else 0) for i, n in enumerate(x.shape)])

@@ -34,8 +34,8 @@ class Examples:
     make: Callable[[int, int], Batch]
 
 
-def _padded(tokens: Any, length: int, dtype: Any = np.int32) -> np.ndarray:
-    row = np.zeros(length, dtype)
+def _padded(tokens: Any, length: int) -> np.ndarray:
+    row = np.zeros(length, np.int32)
     row[: len(tokens)] = tokens
     return row
 

@@ -8,10 +8,11 @@ import pandas as pd
 
 from rematlab.results import ranking, stats
 from rematlab.results.peak import is_estimate, peak
-from rematlab.results.ranking import MEASURED, SAME_FLOPS, TIMES, Choice, Row
+from rematlab.results.ranking import MEASURED, SAME_FLOPS, TIMES, Choice
 from rematlab.results.scenarios import scenario_places
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import format_bytes, format_seconds
+from rematlab.spec.values import Row
 
 
 @dataclass(frozen=True)

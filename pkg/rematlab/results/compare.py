@@ -12,8 +12,8 @@ from rematlab.results.schema import FITS, SCENARIO
 from rematlab.results.stats import is_faster
 from rematlab.spec.errors import InputError
 from rematlab.spec.layout import PARALLEL_KEYS
+from rematlab.spec.values import Row
 
-Row = dict[str, Any]
 # The hardware is no part of what pairs two cells: it is one of the things that may have changed.
 IDENTITY = [*(name for name in SCENARIO if name not in ("run", "device_kind")), "policy"]
 ENVIRONMENT = (

@@ -1,15 +1,15 @@
 """Orders a scenario's policies by what a step costs, as far as the evidence supports an order."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
 from rematlab.results import stats
 from rematlab.results.peak import COMPILED, ESTIMATED, is_estimate, peak
 from rematlab.results.schema import FITS
+from rematlab.spec.values import Row
 
-Row = dict[str, Any]
 MEASURED = ("relative_time", "step_s")
 TIMES = (*MEASURED, "estimated_step_s")
 # Counts of FLOPs that are closer than this are the same.

@@ -1,15 +1,16 @@
 """An Optax optimizer that sees our parameters in the arrangement that it was written for."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import DTypeLike
 
 from rematlab.ir.digests import digests
+from rematlab.ir.jaxprs import needed_inputs
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Tree
 
@@ -131,10 +132,12 @@ class View:
     def memory_steps(self) -> int:
         """After how many steps all state that can reach an update has done so."""
         count, jaxpr = len(self._order), self._update_jaxpr.jaxpr
-        reached, steps = [False] * len(self._state_order), 1
+        state = jaxpr.invars[count : count + len(self._state_order)]
+        reached, steps = [False] * len(state), 1
         while True:
-            used = dce_jaxpr(jaxpr, [True] * count + reached)[1][count : count + len(reached)]
-            steps += 1
+            outputs = itertools.compress(jaxpr.outvars, [True] * count + reached)
+            needed = needed_inputs(self._update_jaxpr, *outputs)
+            used, steps = [var in needed for var in state], steps + 1
             if used == reached:
                 return steps
             reached = used

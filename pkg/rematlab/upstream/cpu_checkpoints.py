@@ -15,11 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.interpreters.ad import JVPTracer, Zero
 
 from rematlab.absent_platform import absent_platform
-from rematlab.ir.jaxprs import Atom, equations, scan_counts, type_of, variables, with_parts
+from rematlab.ir.interpret import evaluate
+from rematlab.ir.jaxprs import Atom, equations, type_of, with_parts
+from rematlab.upstream.jaxprs import bind, scan_counts
 
 Arrays = Sequence[jax.Array]
 
@@ -54,21 +56,19 @@ def _guarded(part: Jaxpr, operands: Arrays, gradient: jax.Array) -> Arrays:
 
 def _run_guarded(closed: ClosedJaxpr, gradients: Arrays) -> Arrays:
     """Evaluate a backward pass, with each checkpoint of its top level tied to its gradient."""
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *gradients], strict=True))
-    from_gradient: set[Var] = set(jaxpr.invars)
-    for equation in jaxpr.eqns:
-        inputs = variables(equation.invars)
-        part = with_parts(jaxpr, inputs, [equation], equation.outvars)
-        operands = [values[var] for var in inputs]
-        arriving = [values[var] for var in inputs if var in from_gradient]
-        if equation.params.get("differentiated") and any(x.size for x in arriving):
-            results = _guarded(part, operands, max(arriving, key=jnp.size))
-        else:
-            results = jax.core.eval_jaxpr(part, (), *operands)
-        values.update(zip(equation.outvars, results, strict=True))
+    from_gradient: set[Var] = set(closed.jaxpr.invars)
+
+    def rule(equation: JaxprEqn, operands: Arrays) -> Arrays:
+        pairs = zip(equation.invars, operands, strict=True)
+        values = {atom: x for atom, x in pairs if isinstance(atom, Var)}
+        arriving = [x for var, x in values.items() if var in from_gradient]
         from_gradient.update(equation.outvars if arriving else ())
-    return [x.val if isinstance(x, Literal) else values[x] for x in jaxpr.outvars]
+        if not (equation.params.get("differentiated") and any(x.size for x in arriving)):
+            return bind(equation, operands)
+        part = with_parts(closed.jaxpr, list(values), [equation], equation.outvars)
+        return _guarded(part, list(values.values()), max(arriving, key=jnp.size))
+
+    return evaluate(closed, gradients, rule)
 
 
 def _may_leave_a_scan_without_gradient(jaxpr: Jaxpr) -> bool:
