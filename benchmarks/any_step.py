@@ -25,7 +25,7 @@ import rematlab
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.function_step import Call
 from rematlab.ir.flops import live, matmul_flops
-from rematlab.search.segments.search import PLAIN
+from rematlab.search.segments.candidates import PLAIN
 from rematlab.spec.target import resolve_target
 
 EXAMPLES = Path(__file__).parents[1] / "examples/any_step"

@@ -16,11 +16,11 @@ from benchmarks.contenders import Contender, cell_of
 from benchmarks.race import race
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.planner.planning import fastest_in
-from rematlab.planner.workload_search import WorkloadSearch
+from rematlab.planner.candidates import WorkloadSource
 from rematlab.results.stats import interval
 from rematlab.runtime.process import set_up
-from rematlab.search.loop import Trial
+from rematlab.search.candidates import Trial
+from rematlab.search.loop import Search
 from rematlab.spec.catalog import POLICIES
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
@@ -58,12 +58,12 @@ def _named(program: WorkloadStep) -> dict[str, Compiled]:
 def _searches(cell: Cell, budgets: list[int]) -> Iterator[Found]:
     """Tracing and timing the blocks is done once, and counted in each search's time."""
     start = time.perf_counter()
-    search = WorkloadSearch(WorkloadStep(cell), lambda line: None)
+    source = WorkloadSource(WorkloadStep(cell), lambda line: None)
     ready_s = time.perf_counter() - start
     for budget in budgets:
-        search.trials, start = [], time.perf_counter()
-        planned = fastest_in(search, budget)
-        trial = next(trial for trial in search.trials if trial.plan == planned.plan)
+        search, start = Search(source, lambda line: None), time.perf_counter()
+        planned = search.fastest(budget)
+        trial = next(trial for trial in search.history.trials if trial.plan == planned.plan)
         yield Found(trial, planned.compiles, ready_s + time.perf_counter() - start)
 
 
@@ -104,7 +104,7 @@ def compare(cell: Cell, rounds: int) -> None:
         speed, low, high = interval(list(times[rival] / own))
         print(
             f"| {budget / 2**20:.0f} | {trial.plan.describe()} | {compiles} | {search_s:.0f} "
-            f"| {np.median(own):.2f} | {trial.rating_s / np.median(own) - 1:+.0%} "
+            f"| {np.median(own):.2f} | {trial.candidate.step_s / np.median(own) - 1:+.0%} "
             f"| {rival} | {speed:.2f}× | {low:.2f} to {high:.2f} |",
             flush=True,
         )

@@ -21,8 +21,8 @@ from rematlab.analysis.rates import local_rates
 from rematlab.analysis.step_reading import StepReading
 from rematlab.remat.cut.graph import Graph
 from rematlab.search import remembered
+from rematlab.search.segments.candidates import PLAIN, SegmentSource
 from rematlab.search.segments.model import StepModel
-from rematlab.search.segments.search import PLAIN, StepSearch
 
 
 @contextlib.contextmanager
@@ -53,8 +53,8 @@ def main() -> None:
         for _ in range(4):
             _ = Graph(jax.extend.core.ClosedJaxpr(graph.jaxpr, ())).digest
     with _timed("naming and rating the step", own):
-        remembered.path_of(plain, None, 1)
-        StepSearch(step, plain, print, 1)
+        remembered.path_of(plain, 1, True)
+        SegmentSource(plain, print, 1)
     with _timed("advice", own):
         reading = StepReading(unchanged.traced)
         reading.wraps(None, 1)

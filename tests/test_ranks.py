@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import rematlab
-from rematlab.search.segments import search
+from rematlab.search import race
 from rematlab import ranks
 
 ranks.join()
-search.RACE_S = 0.2
+race.RACE_S = 0.2
 by_example = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "x"), jax.P("x"))
 
 

@@ -11,8 +11,8 @@ from rematlab.analysis.function_step import Call
 from rematlab.analysis.jittable import Arguments, Jittable
 from rematlab.progress import tell
 from rematlab.remat.cut.objects import without_static
+from rematlab.search.candidates import checked_flag
 from rematlab.search.function import Found, fastest_step
-from rematlab.search.limits import Limits
 from rematlab.search.planned import Planned
 from rematlab.spec.errors import InputError
 from rematlab.spec.target import resolve_target
@@ -34,11 +34,11 @@ class Jitted(Jittable):
     """
 
     def __init__(
-        self, step: Callable[..., Tree], budget: int | None, options: dict[str, Any], limits: Limits
+        self, step: Callable[..., Tree], budget: int | None, options: dict[str, Any], offload: bool
     ) -> None:
         functools.update_wrapper(self, step, updated=())
         super().__init__(step, options)
-        self.budget_bytes, self._limits = budget, limits
+        self.budget_bytes, self._offload = budget, offload
         self.planned: Planned | None = None
         self._found: dict[Hashable, Found] = {}
 
@@ -49,7 +49,7 @@ class Jitted(Jittable):
                 "whole step. Put it around the outermost function"
             )
         step = Call(self, arguments, resolve_target(target))
-        return fastest_step(step, self.budget_bytes, _say, self._limits)
+        return fastest_step(step, self.budget_bytes, _say, self._offload)
 
     def plan(self, *args: Tree, target: str | dict[str, Any] = "local", **kwargs: Tree) -> Planned:
         """The search alone, on arrays or `jax.ShapeDtypeStruct`. The arguments stay as they are.
@@ -111,4 +111,4 @@ def jit(
     if step is None:
         return functools.partial(jit, budget=budget, offload=offload, **options)
     jax.jit(step, **options)  # It checks the options now, and not at the first call.
-    return Jitted(step, budget_bytes(budget), options, Limits(offload))
+    return Jitted(step, budget_bytes(budget), options, checked_flag("offload", offload))

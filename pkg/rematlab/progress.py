@@ -9,6 +9,9 @@ from contextvars import ContextVar
 
 from rematlab import ranks
 
+Say = Callable[[str], None]
+"""Takes a line of progress."""
+
 BEAT_S = 15.0
 _IS_BEATING = ContextVar("is_beating", default=False)
 
@@ -19,7 +22,7 @@ def tell(line: str) -> None:
 
 
 @contextmanager
-def heartbeat(doing: str, say: Callable[[str], None] = tell) -> Iterator[None]:
+def heartbeat(doing: str, say: Say = tell) -> Iterator[None]:
     """While the body runs, the first rank tells the elapsed time every `BEAT_S` seconds.
 
     One within another is silent.

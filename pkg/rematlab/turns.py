@@ -163,7 +163,6 @@ def sharing_inputs(ready: Sequence[Runnable]) -> SharedState | SharedArguments:
 
 
 MIN_TURNS = 5
-RACE_S = 6
 
 
 @contextlib.contextmanager

@@ -4,8 +4,9 @@ import statistics
 import pytest
 
 from tests.cells.test_targets import need
-from tests.helpers import TINY, TINY_LLAMA, cell, rematlab
-from tests.planner.cases import budgets, drawn_cell, real_peak, searched, shortfalls
+from tests.helpers import rematlab
+from tests.planner.cases import Remembering, budgets, drawn_cell, real_peak, searched
+from tests.search.spaces import SPACES, Space
 
 pytestmark = pytest.mark.acceptance
 
@@ -13,12 +14,12 @@ pytestmark = pytest.mark.acceptance
 def test_no_plan_exceeds_its_budget_and_few_compiles_find_it():
     compiles, refused = [], 0
     for seed in range(1, 14):
-        one, search = drawn_cell(seed), None
+        source = Remembering(one := drawn_cell(seed))
         for budget in budgets(one, 8, seed):
-            search, best = searched(one, budget, search)
+            search, best = searched(source, budget)
             if best:
                 assert real_peak(one, best.plan) <= budget
-                compiles.append(len(search.trials))
+                compiles.append(search.history.compiles)
             refused += not best
         print(seed, compiles[-8:], flush=True)
     print(f"\n{refused} budgets were too small. Compiles for the others: {sorted(compiles)}")
@@ -26,19 +27,12 @@ def test_no_plan_exceeds_its_budget_and_few_compiles_find_it():
     assert statistics.median(compiles) <= 6
 
 
-@pytest.mark.parametrize(
-    ("one", "microbatches"),
-    [
-        (cell({"name": "mlp", "width": 64, "layers": 4}, batch_size=512), [1, 2]),
-        (cell(TINY | {"layers": 2, "width": 64, "mlp": 256}, batch_size=3, seq_len=64), [1]),
-        (cell({"name": "mlp", "width": 128, "layers": 8}, batch_size=1024), [1, 2, 4]),
-        (cell(TINY_LLAMA | {"layers": 4, "width": 64, "mlp": 192}, batch_size=2, seq_len=128), [1]),
-    ],
-)
-def test_no_plan_that_fits_is_rated_clearly_faster(one, microbatches):
-    found = shortfalls(one, microbatches, [(i + 0.5) / 40 for i in range(40)])
-    print(f"\nSlower than the best that fits by at most {max(found):.1%}")
-    assert max(found) < 0.03
+@pytest.mark.parametrize("name", SPACES)
+def test_no_plan_that_fits_is_rated_clearly_faster(name):
+    space = Space(name)
+    space.compile_all()
+    print(f"\n{name}: {(outcome := space.outcome())}")
+    assert outcome.worst_shortfall < 0.03
 
 
 @pytest.mark.parametrize("target", ["h100", "tpu-v5e"])

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from rematlab.search.segments import search
+from rematlab.search import race
 from tests.differential import judge
 
 
 @pytest.fixture(autouse=True)
 def _short_races(monkeypatch):
-    monkeypatch.setattr(search, "RACE_S", 0)
+    monkeypatch.setattr(race, "RACE_S", 0)
 
 
 @pytest.mark.parametrize("seed", [1, 3, 7])

@@ -1,16 +1,15 @@
 """Checks of the planner that the tests run on a few cases, and `make acceptance` on many."""
 
 import functools
-import itertools
 import math
 import random
 
 from rematlab import Plan
 from rematlab.analysis.compiler import peak_bytes
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.planner.space import Family, point_of
-from rematlab.planner.workload_search import WorkloadSearch
-from rematlab.search.loop import Proposal
+from rematlab.planner.candidates import WorkloadSource
+from rematlab.search.history import History
+from rematlab.search.loop import Search
 from tests.helpers import TINY, TINY_LLAMA, cell, compiled_memory
 
 
@@ -44,65 +43,21 @@ def budgets(one, count, seed):
     return [int(most * (least / most) ** rng.random()) for _ in range(count)]
 
 
-class Remembering(WorkloadSearch):
-    """Counts every compile, and spares the time of those that it has done before."""
+class Remembering(WorkloadSource):
+    """Spares the time of the compiles that an earlier search has done."""
 
     def __init__(self, one):
         super().__init__(WorkloadStep(one), quiet, measure=False)
-        self._done = {}
-
-    def compile(self, proposal):
-        if proposal.plan in self._done:
-            self.trials.append(self._done[proposal.plan])
-        else:
-            self._done[proposal.plan] = super().compile(proposal)
-        return self.trials[-1]
+        self.compile = functools.cache(self.compile)
 
 
-def searched(one, budget, like=None):
-    """A search that knows nothing of earlier ones, and the plan that it returns, if any."""
-    search = like or Remembering(one)
-    search.trials = []
+def searched(source, budget):
+    """A new search, and the trial that it finds fastest, if any fits."""
+    search = Search(source, quiet)
     return search, next(iter(search.run(budget)), None)
 
 
-def every_plan(search, choices, microbatches):
-    """All plans of at most two ranges over these choices, as proposals."""
-    layers = search.model.layers(1)
-    plans = [Plan(**choice._asdict()) for choice in choices] + [
-        Plan(**first._asdict(), layers=[{"start": -count} | last._asdict()])
-        for first, last in itertools.combinations(choices, 2)
-        for count in range(1, layers.depths[0])
-    ]
-    return [
-        Proposal(
-            Family(
-                search.model.frame(Plan(microbatches=n)),
-                "by layer" if plan.layers else "uniform",
-                [],
-            ),
-            point_of(layers, plan),
-        )
-        for n in microbatches
-        for plan in plans
-    ]
-
-
-def shortfalls(one, microbatches, shares):
-    """At each budget, how much slower the planner's plan is rated than the best that fits."""
-    search = Remembering(one)
-    search.families = [
-        family
-        for family in search.families
-        if family.schedule in ("uniform", "by layer", "last layer")
-        and family.frame.plan in [Plan(microbatches=n) for n in microbatches]
-    ]
-    every = every_plan(search, search.model.layers(1).choices(offload=False), microbatches)
-    peaks = [real_peak(one, p.plan) for p in every]
-    found = []
-    for share in shares:
-        budget = min(peaks) + share * (max(peaks) - min(peaks))
-        best = min(p.rating_s for p, peak in zip(every, peaks, strict=True) if peak <= budget)
-        own = searched(one, budget, search)[1]
-        found.append(own.rating_s / best - 1 if own else math.inf)
-    return found
+def every_plan(step, say=quiet, **options):
+    """The plans of all candidates for a step."""
+    source = WorkloadSource(step, say, measure=False, **options)
+    return [one.plan for one in source.candidates(math.inf, History())]

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from rematlab import Plan
+from rematlab.analysis import rates as measured
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.planner import timing
 from rematlab.planner.costs import CostModel
 from tests.cells.test_targets import need
 from tests.helpers import cell
@@ -17,7 +17,7 @@ WEIGHT_BYTES = 4 * (2 * 3 * 64**2 + 64**2 + 64)
 def network_s(one):
     program = WorkloadStep(one)
     with program.tracing():
-        return CostModel(program, measure=False).frame(Plan()).base.network_s
+        return CostModel(program, measure=False).settings(Plan()).base.network_s
 
 
 def test_hsdp_sums_each_shard_across_hosts():
@@ -32,10 +32,10 @@ def test_hsdp_sums_each_shard_across_hosts():
 def test_an_unknown_gpu_exchanges_over_its_bus_and_not_at_its_memorys_rate(monkeypatch):
     card = SimpleNamespace(platform="gpu", device_kind="NVIDIA X1")
     with monkeypatch.context() as on_card:
-        on_card.setattr(timing.jax, "local_devices", lambda: [card])
-        on_card.setattr(timing, "typical_seconds", lambda runs, seconds: [1e-5] * len(runs))
-        rates = timing.local_rates.__wrapped__()
+        on_card.setattr(measured.jax, "local_devices", lambda: [card])
+        on_card.setattr(measured, "typical_seconds", lambda runs, seconds: [1e-5] * len(runs))
+        rates = measured.local_rates.__wrapped__()
     assert rates.memory_bandwidth > 1e12
-    monkeypatch.setattr(timing, "local_rates", lambda dtype: rates)
+    monkeypatch.setattr(measured, "local_rates", lambda dtype: rates)
     # Two devices each send half the gradient twice. PCIe 4.0 carries at most 32 GB/s.
     assert network_s(cell(MLP, devices=2)) > WEIGHT_BYTES / 32e9

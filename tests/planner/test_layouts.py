@@ -12,12 +12,11 @@ from rematlab.cells.estimate.step import abstract_model, abstract_step
 from rematlab.planner.layouts import proof
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.space import device_counts, layouts_of
-from rematlab.planner.workload_search import WorkloadSearch
-from rematlab.search.limits import NO_LIMITS
+from rematlab.planner.limits import NO_LIMITS
 from tests import helpers
 from tests.helpers import TINY_LLAMA, cell
 from tests.loop.runs import config_of, start
-from tests.planner.cases import quiet
+from tests.planner.cases import every_plan, quiet
 from tests.remat.cut.test_checkpoint import arguments, scanned
 from tests.test_jit import step_of
 
@@ -140,9 +139,7 @@ def test_a_layout_that_cannot_run_the_policy_hides_none_that_can():
 @pytest.mark.slow
 def test_no_plan_offloads_from_a_loop_or_a_branch(options, chunks, enclosed):
     program = abstract_step(cell(TINY_LLAMA | options, target="h100", seq_len=64, batch_size=1))
-    search = WorkloadSearch(program, quiet, measure=False)
-    families = [one for one in search.families if one.frame.plan.mlp_chunks == chunks]
-    plans = [family.plan(point) for family in families for point in family.points]
+    plans = [plan for plan in every_plan(program) if plan.mlp_chunks == chunks]
     offloaded = {name for plan in plans for one in (plan, *plan.layers) for name in one.offload}
     assert "block_input" in offloaded and enclosed not in offloaded
 

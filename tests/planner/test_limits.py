@@ -18,16 +18,16 @@ from rematlab.cells.analysis import verdict
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.cli.app import app
 from rematlab.ir.jaxprs import equations, size_bytes
-from rematlab.planner import planning
-from rematlab.planner.notes import with_notes
-from rematlab.planner.workload_search import WorkloadSearch
-from rematlab.search.limits import Limits
-from rematlab.search.loop import Proposal
+from rematlab.planner.candidates import WorkloadSource
+from rematlab.planner.largest_batch import largest_batch
+from rematlab.planner.limits import Limits
+from rematlab.planner.planned import for_cell
+from rematlab.search.loop import Search
 from rematlab.search.planned import Planned, compiled_warnings
 from rematlab.spec.target import resolve_target
 from tests.cells.test_targets import need
 from tests.helpers import TINY_LLAMA, cell
-from tests.planner.cases import quiet
+from tests.planner.cases import every_plan, quiet
 from tests.remat.cut.test_checkpoint import arguments, scanned
 from tests.test_jit import step_of
 
@@ -54,13 +54,13 @@ def host(monkeypatch):
         stats = stats_of(real.temp_bytes - moved, host.times * moved)
         return dataclasses.replace(real, peak_bytes=real.peak_bytes - moved, stats=stats)
 
-    for module in ("search", "planning"):
-        monkeypatch.setattr(f"rematlab.planner.{module}.compile_traced", compile_)
-    for module in ("search", "space", "cut.search"):
-        monkeypatch.setattr(f"rematlab.planner.{module}.has_host_memory", lambda target: True)
-    for module in ("analysis.host_budget", "planner.cut.search"):
+    for module in ("search.candidates", "planner.largest_batch"):
+        monkeypatch.setattr(f"rematlab.{module}.compile_traced", compile_)
+    for module in ("planner.candidates", "planner.space", "search.segments.candidates"):
+        monkeypatch.setattr(f"rematlab.{module}.has_host_memory", lambda target: True)
+    for module in ("analysis.host_budget", "search.segments.candidates"):
         monkeypatch.setattr(f"rematlab.{module}.host_share_bytes", lambda *_: host.bytes)
-    monkeypatch.setattr("rematlab.search.loop.MAX_RACED_STEP_S", 0)
+    monkeypatch.setattr("rematlab.search.race.MAX_RACED_STEP_S", 0)
     return host
 
 
@@ -86,11 +86,10 @@ def test_a_cell_that_fits_its_device_and_not_its_host_is_oom():
 
 
 @pytest.mark.slow
-def test_a_search_for_a_target_fills_a_small_host_and_no_more(monkeypatch):
+def test_a_search_for_a_target_fills_a_small_host_and_no_more():
     """The acceptance tests' 70B Llama in small. With a large host, 16 MiB would be offloaded."""
     need("h100")
     target = {"name": "a", "base": "h100", "host_bandwidth": "1000TB", "host_memory": "12MiB"}
-    monkeypatch.setattr("rematlab.planner.workload_search.LONG_SHOT_MISSES", 0)
     said = []
     found = rematlab.plan(MLP, "25MiB", target=target, batch_size=8191, progress=said.append)
     assert 0 < found.host_bytes <= 0.9 * 12 * MIB and found.peak_bytes <= 25 * MIB
@@ -100,21 +99,21 @@ def test_a_search_for_a_target_fills_a_small_host_and_no_more(monkeypatch):
 def test_a_workload_search_corrects_a_host_that_it_undercounted(host):
     one_input = 1021 * 32 * 4
     host.bytes, host.times = 8 * one_input, 2
-    search = WorkloadSearch(WorkloadStep(cell(MLP, batch_size=1021)), quiet, measure=False)
-    whole = [f for f in search.families if f.frame.plan == rematlab.Plan()]
-    (uniform,) = (family for family in whole if family.schedule == "uniform")
-    trial = search.compile(Proposal(uniform, uniform.points[0]))
-    assert trial.plan.offload == ("block_input",) and not search.fitting(2**40)
-    counted = [p.host_bytes for f in search.families if f.frame is uniform.frame for p in f.points]
-    assert max(counted) == 4 * one_input
+    source = WorkloadSource(WorkloadStep(cell(MLP, batch_size=1021)), quiet, measure=False)
+    search = Search(source, quiet)
+    trial = search.compile(source.candidate_of(rematlab.Plan(offload="block_input")))
+    assert not trial.fits(2**40)
+    offered = source.candidates(2**40, search.history)
+    whole = (one for one in offered if one.timing_group == 1 and not one.plan.streamed)
+    assert max(one.host_bytes for one in whole) == 4 * one_input
 
 
 @pytest.mark.acceptance
 def test_a_full_host_does_not_end_the_search_for_the_largest_batch(host):
     one = cell(MLP, memory_limit="1MiB")
-    without = planning.largest_batch(one, quiet, Limits(offload=False))
+    without = largest_batch(one, quiet, Limits(offload=False))
     host.bytes = 8 * 32 * 4 * without.batch_size // 4
-    found = planning.largest_batch(one, quiet)
+    found = largest_batch(one, quiet)
     assert found.batch_size >= without.batch_size and (found.host_bytes or 0) <= host.bytes
 
 
@@ -138,8 +137,7 @@ def test_a_step_offloads_what_its_host_holds_and_nothing_if_told_so(host):
 @pytest.mark.parametrize("limits", [Limits(offload=False), Limits(maxtext=True)])
 def test_a_space_holds_only_plans_within_the_limits(host, limits):
     one = cell(MLP, batch_size=1)
-    search = WorkloadSearch(WorkloadStep(one), quiet, measure=False, limits=limits)
-    plans = [family.plan(point) for family in search.families for point in family.points]
+    plans = every_plan(WorkloadStep(one), limits=limits)
     fields = {key for plan in plans for key in plan.model_dump(exclude_defaults=True)}
     if limits.maxtext:
         assert {"offload"} <= fields <= {"name", "save", "offload"}
@@ -152,7 +150,7 @@ def test_maxtexts_flags_hold_the_shape_and_sharding_only_under_its_limit():
     one = cell("llama3_8b", target="h100", devices=8, sharding="fsdp")
     found, workload = Planned(rematlab.Plan(), None, 1, 2, 1), rematlab.make_workload("mlp")
     for maxtext in (False, True):
-        printed = set(str(with_notes(found, one, workload, Limits(maxtext=maxtext))).split())
+        printed = set(str(for_cell(found, one, workload, Limits(maxtext=maxtext))).split())
         assert "remat_policy=full" in printed
         assert ({"base_emb_dim=4096", "ici_fsdp_parallelism=8"} <= printed) == maxtext
 

@@ -11,8 +11,8 @@ from rematlab.cells.estimate.step import abstract_model, abstract_step
 from rematlab.planner.layouts import proof
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.unrolling import _estimates, unrolled
+from rematlab.planner.limits import NO_LIMITS, Limits
 from rematlab.planner.maxtext import plan_settings
-from rematlab.search.limits import NO_LIMITS, Limits
 from tests.cells.test_targets import need
 from tests.helpers import TINY_LLAMA, cell
 from tests.planner.cases import quiet

@@ -13,8 +13,8 @@ import rematlab
 from rematlab.analysis.inspection import Inspection
 from rematlab.cli.app import app
 from rematlab.loop.fit import Trained
-from rematlab.planner.planning import Planned
 from rematlab.results import schema
+from rematlab.search.planned import Planned
 from rematlab.spec import catalog, cell, config, model, plan, target, training
 from rematlab.train.step import Step
 

@@ -7,14 +7,14 @@ from jax import lax
 
 import rematlab
 from rematlab import Plan
-from rematlab.analysis import compiler
+from rematlab.analysis import compiler, rates
 from rematlab.analysis.function_step import Call
-from rematlab.planner import timing
 from rematlab.remat.cut import graph
-from rematlab.search import loop as base_search
-from rematlab.search import remembered
-from rematlab.search.segments import search as cut_search
-from rematlab.search.segments.search import StepSearch
+from rematlab.search import candidates as base_search
+from rematlab.search import race, remembered
+from rematlab.search.loop import Search
+from rematlab.search.segments import candidates as cut_search
+from rematlab.search.segments.candidates import SegmentSource
 from rematlab.spec.target import resolve_target
 from tests.differential.judge import assert_same_leaves
 from tests.helpers import peak_of
@@ -25,12 +25,12 @@ from tests.test_jit import plain_peak, step_of
 @pytest.fixture(autouse=True)
 def _own_plans(tmp_path, monkeypatch):
     monkeypatch.setenv("REMATLAB_CACHE", str(tmp_path))
-    monkeypatch.setattr(cut_search, "RACE_S", 0)
+    monkeypatch.setattr(race, "RACE_S", 0)
 
 
 @pytest.fixture
 def always_race(monkeypatch):
-    monkeypatch.setattr(StepSearch, "finalists", lambda self, budget: 2 * self.fitting(budget)[:1])
+    monkeypatch.setattr(Search, "finalists", lambda self, size: 2 * self.history.fitting(size)[:1])
 
 
 def test_weights_that_lose_their_weak_type_train_on():
@@ -136,11 +136,11 @@ def test_a_step_that_fits_only_by_xlas_own_recomputation_is_searched(monkeypatch
 
 @pytest.mark.usefixtures("always_race")
 def test_a_race_that_runs_out_of_memory_loses_no_search(monkeypatch, tmp_path):
-    def race(self, trials):
+    def no_room(steps):
         assert list(tmp_path.glob("plans/*.yaml"))
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while allocating")
 
-    monkeypatch.setattr(StepSearch, "race", race)
+    monkeypatch.setattr(race, "sharing_inputs", no_room)
     args = arguments(2)
     assert_same_leaves(
         rematlab.jit(step_of(rematlab.checkpoint(chain)))(*args), jax.jit(step_of(chain))(*args)
@@ -150,7 +150,7 @@ def test_a_race_that_runs_out_of_memory_loses_no_search(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("always_race")
 def test_our_timing_does_not_trip_the_users_transfer_guard():
     args, step = jax.device_put(arguments(2)), rematlab.jit(step_of(rematlab.checkpoint(chain)))
-    timing.local_rates.cache_clear()
+    rates.local_rates.cache_clear()
     with jax.transfer_guard("disallow"):
         step(*args)
         with pytest.raises(Exception, match="Disallowed host-to-device"):
@@ -173,7 +173,7 @@ def test_float16_takes_its_own_rate():
     x, t4 = jax.ShapeDtypeStruct((8192, 8192), "float16"), resolve_target("t4")
     step = Call(Call.of(jnp.matmul, (x, x), t4).jittable, ((x, x), {}), t4, True)
     plain = step.under(cut_search.PLAIN)
-    seconds = StepSearch(step, plain, print, t4.memory)._seconds(plain)
+    seconds = SegmentSource(plain, print, t4.memory)._seconds(plain)
     assert 1 < seconds / (2 * 8192**3 / 65e12) < 1.5
 
 

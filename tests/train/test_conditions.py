@@ -12,9 +12,9 @@ import pytest
 import rematlab
 from rematlab import Plan, Positionwise, Unsupported
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.planner.workload_search import WorkloadSearch
 from rematlab.train.splits import Split
 from tests.helpers import ROOT, TINY, cell, distance, python
+from tests.planner.cases import every_plan
 
 WIDTH, LENGTH = 4, 6
 
@@ -351,8 +351,7 @@ def test_loss_chunks_name_what_allows_them():
 
 def searched(one, model=None):
     said = []
-    search = WorkloadSearch(WorkloadStep(one, model), said.append, measure=False)
-    return [family.plan(family.points[0]) for family in search.families], " ".join(said)
+    return every_plan(WorkloadStep(one, model), said.append), " ".join(said)
 
 
 def test_the_planner_leaves_out_microbatches_for_a_loss_that_couples_examples():

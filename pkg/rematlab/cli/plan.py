@@ -11,7 +11,7 @@ import yaml
 
 from rematlab.cli.run import portable
 from rematlab.cli.with_jax import jax_for
-from rematlab.display import Table, as_text
+from rematlab.display import Table
 from rematlab.results.cell_text import assumed
 from rematlab.results.ownership import Output
 from rematlab.runtime.files import names_in
@@ -84,9 +84,9 @@ def plan_cell(
     with jax_for(cell, "pooled"):
         from rematlab.cells.steps import model_of, settings_not_taken
         from rematlab.planner import planning
-        from rematlab.planner.notes import with_cost
-        from rematlab.search.limits import Limits
-        from rematlab.search.planned import answer_blocks, time_text
+        from rematlab.planner.largest_batch import largest_batch
+        from rematlab.planner.limits import Limits
+        from rematlab.search.planned import time_text
 
         limits = Limits(offload, maxtext)
         limits.check(cell)
@@ -94,17 +94,14 @@ def plan_cell(
         (_say if as_json else print)(assumed(cell, ignored, **open_settings))
         if limits.describe():
             (_say if as_json else print)(f"Limits:   {limits.describe()}")
-        answer = getattr(planning, question)(cell, _say, limits=limits)
+        ask: Any = largest_batch if question == "largest_batch" else getattr(planning, question)
+        answer = ask(cell, _say, limits=limits)
         if question == "frontier":
-            answer = [with_cost(point, config.options) for point in answer]
+            answer = [point.with_cost(config.options) for point in answer]
         else:
-            answer = with_cost(answer, config.options)
+            answer = answer.with_cost(config.options)
     if question != "frontier":
-        print(
-            json.dumps(_as_dict(answer), indent=2)
-            if as_json
-            else "\n" + as_text(answer_blocks(answer))
-        )
+        print(json.dumps(_as_dict(answer), indent=2) if as_json else "\n" + answer.answer_text())
     elif as_json:
         print(json.dumps({"frontier": list(map(_as_dict, answer))}, indent=2))
     else:

@@ -13,7 +13,7 @@ def nothing_fits(
     """The least that was found, what takes it, and the changes that would lower it most.
 
     Args:
-        narrowed_by: What `Search.narrowed_by` gives.
+        narrowed_by: Sentences on what kept plans out of the search.
     """
     cell, row, peak = least.cell, state_row(least), compiled.peak_bytes
     params, optimizer, gradients = (

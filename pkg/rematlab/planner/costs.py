@@ -1,7 +1,8 @@
 """The cost model: the time and memory of any plan for one cell, without compiling it.
 
-A plan is a frame (microbatches, chunks, the update) and a point (the schedule, and what the
-layers keep). A point's cost is worked out once, for the whole batch, and each frame scales it.
+A plan has settings for the whole step (microbatches, chunks, the update), and a part for the layers
+(the schedule, and what each keeps). The layers' cost is worked out once, for the whole batch, and
+each combination of settings scales it.
 """
 
 import functools
@@ -41,20 +42,20 @@ WORKSPACE_FACTOR = 3
 CHUNKED_WORKSPACE = 0.8
 # Each feature beyond one list of names counts as this much slower, so that ties go to simple plans.
 FEATURE_PENALTY = 0.003
-FRAME_FIELDS = ("microbatches", "fused_update", "streamed", "mlp_chunks", "loss_chunks")
+SETTINGS = ("microbatches", "fused_update", "streamed", "mlp_chunks", "loss_chunks")
 
 
-@dataclass(frozen=True)
-class Frame:
-    """All of a plan but what its layers keep.
+@dataclass(frozen=True, eq=False)
+class StepSettings:
+    """All of a plan but what its layers keep, and what that costs.
 
     Attributes:
         counted_bytes: State, batch and gradients.
         workspace_bytes: A guess at the rest, which compiling corrects.
-        share: Of a point's bytes, how much is held at one time.
+        share: Of the layers' bytes, how much is held at one time.
         base: The step if nothing is recomputed.
-        recompute_factor: From a point's seconds by the roofline to real ones.
-        host_bytes: What the host holds under any point: a streamed state.
+        recompute_factor: From the layers' seconds by the roofline to real ones.
+        host_bytes: What the host holds whatever the layers keep: a streamed state.
     """
 
     plan: Plan
@@ -65,39 +66,36 @@ class Frame:
     recompute_factor: float
     host_bytes: float = 0
 
-    def bytes(self, point: Cost) -> float:
-        """Without the workspace."""
-        return self.counted_bytes + self.share * point.bytes
-
     @functools.cached_property
     def _penalty(self) -> float:
         return 1 + FEATURE_PENALTY * len(self.plan.model_dump(exclude_defaults=True))
 
-    def seconds(self, point: Cost) -> float:
-        compute_s = self.base.compute_s + self.recompute_factor * point.seconds
+    def step_s(self, layers: Cost) -> float:
+        """The whole step's time, with layers of this cost."""
+        compute_s = self.base.compute_s + self.recompute_factor * layers.seconds
         return self.base._replace(compute_s=compute_s).step_s * self._penalty
 
 
 class CostModel:
-    """For the cell of a program, whatever its plan. Use it within `program.tracing()`."""
+    """The costs of any plan for a step's cell. Use it within `step.tracing()`."""
 
-    def __init__(self, program: WorkloadStep, measure: bool) -> None:
-        self.program, self.cell = program, program.cell
+    def __init__(self, step: WorkloadStep, measure: bool) -> None:
+        self.step, self.cell = step, step.cell
         self.per_device = self.cell.batch_size // self.cell.batch_shards
         self.rates = device_rates(self.cell.target, self.cell.dtype)
         self.layers = functools.cache(self._layers)
         self.head = functools.cache(self._head)
         self._state = functools.cache(self._state_bytes)
-        self._batch_bytes = tree_bytes(program.batch_shapes(self.per_device))
+        self._batch_bytes = tree_bytes(step.batch_shapes(self.per_device))
         # Measured over estimated time: of `none` by microbatches, of recomputing, and of chunks.
         self._factors, self._recompute, self._chunked = {1: 1.0}, 1.0, 0.0
         self._wants_timing = measure and not self.cell.target and self.cell.layout.group == 1
 
     def _layers(self, microbatches: int) -> Layers:
-        return Layers(Parts(self.program, self.per_device // microbatches), self.cell, self.rates)
+        return Layers(Parts(self.step, self.per_device // microbatches), self.cell, self.rates)
 
     def _head(self, microbatches: int, chunks: int) -> Cost:
-        layers, head = self.layers(microbatches), head_block(self.program.workload, chunks)
+        layers, head = self.layers(microbatches), head_block(self.step.workload, chunks)
         outer, x, *rest = layers.parts.head_inputs
         kept, *passes_s = layers.passes(
             lambda p, x, _, rest: head(p, x, rest[0], rest[1]), (outer, x, None, rest)
@@ -106,7 +104,7 @@ class CostModel:
 
     def _state_bytes(self, count: int, fused: bool, streamed: bool) -> tuple[int, int, int]:
         plan = Plan(microbatches=count, fused_update=fused, streamed=streamed)
-        row = state_row(self.program, plan)
+        row = state_row(self.step, plan)
         return row["param_bytes"], row["optimizer_bytes"], row["gradient_bytes"]
 
     def _estimate_s(self, count: int, choice: Any, chunks: int = 1) -> float:
@@ -170,7 +168,7 @@ class CostModel:
     def _network_s(self) -> float:
         """Three rings over a weight that FSDP splits, and two over a gradient that has copies."""
         cell, shape, seconds = self.cell, self.cell.layout.mesh_shape(), 0.0
-        params = self.program.train_step.state_shapes.params
+        params = self.step.train_step.state_shapes.params
         trained = set(map(id, jax.tree.leaves(floats(params))))
         for x in jax.tree.leaves(params):
             spec = x.sharding.spec
@@ -178,7 +176,7 @@ class CostModel:
             split = split_over(list(stored - kept), shape)
             copies = split_over(list(set(shape) - stored - {TENSOR}), shape)
             size = math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-            is_cast = self.program.workload.matrix_dtype and cell.dtype != "float32" == x.dtype.name
+            is_cast = self.step.workload.matrix_dtype and cell.dtype != "float32" == x.dtype.name
             size /= 2 if is_cast else 1
             is_trained = id(x) in trained
             seconds += (2 + is_trained) * ring_s(size * parts(split), split, cell, self.rates)
@@ -187,7 +185,7 @@ class CostModel:
 
     def _workspace(self, plan: Plan, count: int, gradient_bytes: int) -> float:
         layers = self.layers(count)
-        block = WORKSPACE_FACTOR * max(point.bytes for point in layers.each(KEEP_ALL))
+        block = WORKSPACE_FACTOR * max(cost.bytes for cost in layers.each(KEEP_ALL))
         block *= CHUNKED_WORKSPACE if plan.mlp_chunks != 1 else 1
         weights = max(layers.parts.weight_bytes(inputs[0]) for _, inputs in layers.parts.stacks)
         head = 2 * self.head(count, 1).bytes / plan.loss_chunks
@@ -197,8 +195,8 @@ class CostModel:
         head -= gradient_bytes if count == 1 and not plan.updates_in_backward else 0
         return max(block + weights, head, 1)
 
-    def frame(self, plan: Plan) -> Frame:
-        """The frame of a plan of the planner's own."""
+    def settings(self, plan: Plan) -> StepSettings:
+        """The settings of a plan of the planner's own, with their costs."""
         count, fused = int(plan.microbatches), plan.updates_in_backward
         layers, rates = self.layers(count), self.rates
         params, optimizer, gradient = self._state(count, False, False)
@@ -215,19 +213,19 @@ class CostModel:
         state = self._state(count, plan.fused_update, plan.streamed)
         # A fused update holds the whole batch's input, output and gradient of a layer.
         streams = 3 * count * max(layers.input_bytes) if fused and count > 1 else 0
-        return Frame(
-            Plan(**{name: getattr(plan, name) for name in FRAME_FIELDS}),
+        return StepSettings(
+            Plan(**{name: getattr(plan, name) for name in SETTINGS}),
             sum(state) + self._batch_bytes + streams,
             self._workspace(plan, count, state[2]),
             1 if fused else 1 / count,
             ResourceTimes(compute_s, host_s, rounds * self._network_s),
             factor * self._recompute,
-            streamed_bytes(self.program) if plan.streamed else 0,
+            streamed_bytes(self.step) if plan.streamed else 0,
         )
 
-    def frames(self, fields: dict[str, list[Any]]) -> Iterator[Frame]:
+    def combinations(self, fields: dict[str, list[Any]]) -> Iterator[StepSettings]:
         """Every combination of these values that could help."""
         for values in itertools.product(*fields.values()):
             plan = Plan(**dict(zip(fields, values, strict=True)))
             if not (plan.fused_update and plan.streamed):
-                yield self.frame(plan)
+                yield self.settings(plan)

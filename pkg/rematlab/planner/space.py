@@ -1,20 +1,20 @@
-"""The plans that are searched: frames, and in each the points that are worth having."""
+"""The plans that are searched for a Workload: what its layers keep, and the step's settings."""
 
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from rematlab.analysis.capacity import has_host_memory
-from rematlab.planner.costs import MLP_CHUNKS, CostModel, Frame
+from rematlab.planner.costs import MLP_CHUNKS, CostModel
 from rematlab.planner.layers import RECOMPUTE_ALL, Layers
+from rematlab.planner.limits import Limits
+from rematlab.progress import Say
 from rematlab.remat.binomial import extra_steps
 from rematlab.remat.chunks import sequence_length
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.stack import choices_of
-from rematlab.search.limits import Limits
 from rematlab.search.solver import Cost, best_ranges, pareto
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Choice, LayerRule, Plan
@@ -36,23 +36,7 @@ MAX_CUTS = 128
 LAST_LAYER_OVERLAP = 0.85
 
 
-class Family(NamedTuple):
-    """Plans whose compiled programs are alike, and so need about the same workspace.
-
-    Attributes:
-        fields: Gives those of a point's plan.
-    """
-
-    frame: Frame
-    schedule: str
-    points: list[Cost]
-    fields: Callable[[Cost], dict[str, Any]] = operator.attrgetter("what")
-
-    def plan(self, point: Cost) -> Plan:
-        return self.frame.plan.replace(**self.fields(point) | {"name": "auto"})
-
-
-def point_of(layers: Layers, plan: Plan) -> Cost:
+def cost_of(layers: Layers, plan: Plan) -> Cost:
     """What a plan's layers hold for the whole batch, and the time that they add to `none`."""
     held = seconds = on_host = 0.0
     for index, depth in enumerate(layers.depths):
@@ -82,7 +66,7 @@ def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[C
     depth, choices = max(stack.counted_layers for stack in layers.stacks), choices[::-1]
     stride = -(-depth // MAX_CUTS)
 
-    def cost(choice: Choice, start: int) -> Cost:
+    def range_cost(choice: Choice, start: int) -> Cost:
         counts = [
             len(
                 range(
@@ -106,10 +90,10 @@ def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[C
 
     def front(host_bytes: float) -> list[Cost]:
         best = best_ranges(costs, host_bytes=host_bytes)
-        points = (point._replace(choice=fields(list(point.choice))) for point in best)
-        return [p for p in points if "layers" in p.choice and p.choice["layers"][0]["start"] < -1]
+        plans = (cost._replace(choice=fields(list(cost.choice))) for cost in best)
+        return [p for p in plans if "layers" in p.choice and p.choice["layers"][0]["start"] < -1]
 
-    costs = [[cost(choice, start) for start in range(0, depth, stride)] for choice in choices]
+    costs = [[range_cost(choice, start) for start in range(0, depth, stride)] for choice in choices]
     return front
 
 
@@ -118,15 +102,15 @@ def _last_layer(layers: Layers, choices: list[Choice]) -> Iterator[Cost]:
     for first, last in itertools.combinations(choices, 2):
         if not last.offload and max(layers.depths) > 1:
             rule = LayerRule(start=-1, **last._asdict())
-            point = point_of(layers, Plan(**first._asdict(), layers=(rule,)))
+            cost = cost_of(layers, Plan(**first._asdict(), layers=(rule,)))
             kept_bytes = layers.each(last)[-1].bytes - layers.input_bytes[-1]
-            yield point._replace(bytes=point.bytes - LAST_LAYER_OVERLAP * kept_bytes)
+            yield cost._replace(bytes=cost.bytes - LAST_LAYER_OVERLAP * kept_bytes)
 
 
-class Fronts:
-    """For each schedule that the model and the limits allow, the points that are worth having.
+class LayerPlans:
+    """For each kind of schedule that the model and the limits allow, the plans worth having.
 
-    Uniform plans have a front of their own. Build this within `program.tracing()`.
+    Each is a `Cost` whose `choice` holds its plan's fields. Build this within `step.tracing()`.
 
     Args:
         on_device: The names that cannot be offloaded.
@@ -149,44 +133,42 @@ class Fronts:
             ],
         }
         is_reversible = all(isinstance(stack.block, Reversible) for stack, _ in layers.parts.stacks)
-        if is_reversible and not model.program.conditions.rounds_to_16_bits:
+        if is_reversible and not model.step.conditions.rounds_to_16_bits:
             plans["reversible"] = [Plan(schedule="reversible")]
-        self._points = {
-            name: [point_of(layers, plan) for plan in group if limits.allow(plan, cell)]
+        self._costs = {
+            name: [cost_of(layers, plan) for plan in group if limits.allow(plan, cell)]
             for name, group in plans.items()
         }
         self._by_layer = None
         if limits.allow(Plan(layers=(LayerRule(start=-1),)), cell):
             self._by_layer = _by_layer(layers, choices)
-            self._points |= {"by layer": [], "last layer": list(_last_layer(layers, choices))}
-        self._most_host_bytes = max(point.host_bytes for point in self._points["uniform"])
+            self._costs["last layer"] = list(_last_layer(layers, choices))
+        self._most_host_bytes = max(cost.host_bytes for cost in self._costs["uniform"])
         self._known = functools.cache(self._fronts)
 
     def _fronts(self, host_bytes: float) -> dict[str, list[Cost]]:
         fronts = {
-            name: pareto(point for point in points if point.host_bytes <= host_bytes)
-            for name, points in self._points.items()
+            name: pareto(cost for cost in costs if cost.host_bytes <= host_bytes)
+            for name, costs in self._costs.items()
         }
         return fronts | ({"by layer": self._by_layer(host_bytes)} if self._by_layer else {})
 
-    def families(self, frame: Frame, host_bytes: float) -> list[Family]:
-        """A frame's plans that keep at most so many bytes on the host, by count."""
-        room = (host_bytes - frame.host_bytes) / frame.share
-        fronts = self._known(room if room < self._most_host_bytes else math.inf)
-        return [Family(frame, schedule, front) for schedule, front in fronts.items() if front]
+    def fronts(self, host_bytes: float) -> dict[str, list[Cost]]:
+        """For each kind, the Pareto front of the plans that keep at most so much on the host."""
+        return self._known(host_bytes if host_bytes < self._most_host_bytes else math.inf)
 
 
-def frame_fields(
-    model: CostModel, accumulate: bool, say: Callable[[str], None] = lambda line: None
+def allowed_settings(
+    model: CostModel, accumulate: bool, say: Say = lambda line: None
 ) -> dict[str, list[Any]]:
-    """The values of each frame's field that this model, optimizer and backend allow."""
-    workload, layers = model.program.workload, model.layers(1)
+    """The values of each setting that this model, optimizer and backend allow."""
+    workload, layers = model.step.workload, model.layers(1)
     counts = [n for n in range(1, min(model.per_device, 2**16) + 1) if model.per_device % n == 0]
     last = min(len(counts), MAX_MICROBATCH_COUNTS) - 1
     counts = [counts[i * (len(counts) - 1) // max(last, 1)] for i in range(last + 1)]
     stream = layers.parts.stream_shares(layers.parts.head_inputs[1])
     most_chunks = sequence_length(stream) // MIN_CHUNK_POSITIONS
-    block_bytes = max(point.bytes for point in layers.each(KEEP_ALL))
+    block_bytes = max(cost.bytes for cost in layers.each(KEEP_ALL))
     loss_chunks = [1] + [
         count
         for before, count in zip((1, *LOSS_CHUNKS), LOSS_CHUNKS, strict=False)
@@ -198,9 +180,7 @@ def frame_fields(
     except Unsupported:
         can_chunk = False
     # In float16, a layer would be updated before it is known whether a later gradient overflows.
-    can_fuse = (
-        model.program.train_step.can_fuse and "float16" not in model.program.conditions.dtypes
-    )
+    can_fuse = model.step.train_step.can_fuse and "float16" not in model.step.conditions.dtypes
     fields: dict[str, list[Any]] = {
         "microbatches": counts if accumulate else [1],
         "mlp_chunks": [1, MLP_CHUNKS] if can_chunk else [1],
@@ -214,32 +194,14 @@ def frame_fields(
 
 
 def _proved_counts(
-    model: CostModel, field: str, split: Split, counts: list[int], say: Callable[[str], None]
+    model: CostModel, field: str, split: Split, counts: list[int], say: Say
 ) -> list[int]:
     """The numbers of parts that a step would not refuse."""
-    program, layout = model.program, model.cell.layout
+    step, layout = model.step, model.cell.layout
     devices = layout.batch_shards if split is Split.EXAMPLES and layout.preset.is_mapped else 1
-    doubts = program.train_step.within_mesh(
-        lambda: {count: program.conditions.doubt(split, count * devices) for count in counts}
+    doubts = step.train_step.within_mesh(
+        lambda: {count: step.conditions.doubt(split, count * devices) for count in counts}
     )
     if doubt := next(filter(None, doubts.values()), None):
         say(f"Leaving out {field}, which needs {split.value}: {doubt}")
     return [count for count in counts if not doubts[count]]
-
-
-def frames_and_fronts(
-    model: CostModel, accumulate: bool, limits: Limits, say: Callable[[str], None]
-) -> tuple[list[Frame], dict[int | str, Fronts]]:
-    """The whole space: each frame can be combined with any point for its `mlp_chunks`."""
-    fields = {
-        key: [value for value in values if limits.allow(Plan(**{key: value}), model.cell)]
-        for key, values in frame_fields(model, accumulate, say).items()
-    }
-    with model.timing_blocks(fields["microbatches"], len(fields["mlp_chunks"]) > 1):
-        offloads = limits.offload and has_host_memory(model.cell.target)
-        fronts_for = functools.cache(functools.partial(Fronts, model, limits))
-        fronts = {
-            chunks: fronts_for(model.layers(1).enclosed_names(chunks) if offloads else frozenset())
-            for chunks in fields["mlp_chunks"]
-        }
-    return [one for one in model.frames(fields) if limits.allow(one.plan, model.cell)], fronts

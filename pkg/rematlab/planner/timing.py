@@ -15,7 +15,7 @@ from rematlab.remat.schedule import SideInputs
 from rematlab.remat.stack import run_stack
 from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.plan import Plan
-from rematlab.turns import RACE_S, Run, SharedState, own_work, typical_seconds
+from rematlab.turns import Run, SharedState, own_work, typical_seconds
 from rematlab.workload import Stack, Tree
 
 TIMED_LAYERS = 2
@@ -69,7 +69,7 @@ def block_run(blocks: Compiled, capacity_bytes: int) -> Run | None:
 
 @own_work()
 def race(
-    program: WorkloadStep, steps: Sequence[jax.stages.Compiled], seconds: float = RACE_S
+    program: WorkloadStep, steps: Sequence[jax.stages.Compiled], seconds: float = 6
 ) -> list[float]:
     """The times of steps that were compiled for a program's cell, under various plans."""
     shared = SharedState(steps, *program.inputs())

@@ -2,22 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 
-from rematlab.analysis.capacity import default_margin
 from rematlab.analysis.compiler import XLA_RECOMPUTES, Compiled
 from rematlab.analysis.hlo import Module
 from rematlab.analysis.saved_text import by_hand_text
 from rematlab.display import Block, Shown
-from rematlab.planner.export import plain_jax
-from rematlab.planner.maxtext import as_flags, plan_settings
-from rematlab.results.cell_text import assumed
-from rematlab.results.cost import run_lines, three_digits
 from rematlab.runtime.host import DEFAULT_PINNED_GIB, PINNED_VARIABLE
-from rematlab.spec.cell import Cell
-from rematlab.spec.errors import Unsupported
+from rematlab.search.candidates import Trial
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
 from rematlab.spec.units import count_of, format_bytes, format_seconds
@@ -76,16 +71,65 @@ class Planned(Shown):
     cost_high: float | None = None
     fewest_devices: int | None = None
     runners_up: tuple[str, ...] | None = None
-    # What the search assumed. The cell's model is a stand-in if one was given as an object.
-    _cell: Cell | None = field(default=None, compare=False)
-    _ignored: tuple[str, ...] = field(default=(), compare=False)
-    _names_model: bool = field(default=True, compare=False)
+
+    @classmethod
+    def of(
+        cls, trial: Trial[Any], budget_bytes: int, compiles: int, step_s: float | None
+    ) -> "Planned":
+        """A trial as a result. Without a measured `step_s`, it gets an estimate."""
+        compiled = trial.compiled
+        # What XLA recomputes by itself is not in the estimate.
+        is_estimated = not (step_s or trial.without_xla_remat)
+        return cls(
+            trial.plan,
+            None,
+            compiled.peak_bytes,
+            budget_bytes,
+            compiles,
+            step_s=step_s,
+            estimated_step_s=trial.step.estimated_s(compiled) if is_estimated else None,
+            host_bytes=compiled.host_bytes or None,
+            host_budget_bytes=trial.host_budget_bytes if compiled.host_bytes else None,
+            warnings=compiled_warnings(trial.step.target, compiled),
+        )
+
+    def _figures(self) -> dict[str, str | None]:
+        """The text of each line of figures, by its label. None leaves a line out."""
+        fewest = self.fewest_devices
+        on_host = None
+        if self.host_bytes:
+            on_host = f"{format_bytes(self.host_bytes)} per device, from the compiler"
+            if self.host_budget_bytes:
+                on_host += f"; the host can give each {format_bytes(self.host_budget_bytes)}"
+        return {
+            "Plan": self.plan.describe(),
+            "Layout": self.plan.layout.describe() if self.plan.layout else None,
+            "Fewest": f"a plan fits on {count_of(fewest, 'device')}" if fewest else None,
+            "Batch": str(self.batch_size) if self.batch_size else None,
+            "Memory": f"{format_bytes(self.peak_bytes)} per device, from the compiler",
+            "Host": on_host,
+            "Budget": format_bytes(self.budget_bytes),
+            "Step": time_text(self),
+        }
+
+    def _how_to_use(self) -> list[Block]:
+        return ['# In your step\nrematlab.checkpoint(loss_fn, "plan.yaml")']
+
+    def _answer(self) -> list[Block]:
+        """The plan's figures, and the plan in each form that can be used."""
+        figures = self._figures() | {"For": self.model_code}
+        lines = [f"{label + ':':8}{text}" for label, text in figures.items() if text]
+        lines.append(f"Found in {count_of(self.compiles, 'compile')}.")
+        blocks: list[Block] = ["\n".join(lines + [f"Warning: {one}." for one in self.warnings])]
+        if self.runners_up:
+            listed = "".join(f"\n  {one}" for one in self.runners_up)
+            blocks.append(f"Runners-up, by the estimate:{listed}")
+        if self.by_hand:
+            blocks.append(by_hand_text(self.by_hand))
+        return [*blocks, f"# As a plan file\n{self.plan.to_yaml().rstrip()}", *self._how_to_use()]
 
     def _blocks(self) -> Sequence[Block]:
-        if self._cell is None:
-            return answer_blocks(self)
-        lines = assumed(self._cell, self._ignored).splitlines()
-        return ["\n".join(lines if self._names_model else lines[1:]), *answer_blocks(self)]
+        return self._answer()
 
 
 def time_text(planned: Planned) -> str:
@@ -95,61 +139,6 @@ def time_text(planned: Planned) -> str:
     if planned.estimated_step_s is None:
         return "unknown, since not all of its work can be counted"
     return f"about {format_seconds(planned.estimated_step_s)}, estimated"
-
-
-def _figures(planned: Planned) -> str:
-    cell = planned._cell
-    lines = [f"Plan:   {planned.plan.describe()}"]
-    if planned.plan.layout:
-        lines.append(f"Layout: {planned.plan.layout.describe()}")
-    if planned.fewest_devices:
-        lines.append(f"Fewest: a plan fits on {count_of(planned.fewest_devices, 'device')}")
-    if planned.batch_size:
-        lines.append(f"Batch:  {planned.batch_size}")
-    lines.append(f"Memory: {format_bytes(planned.peak_bytes)} per device, from the compiler")
-    if planned.host_bytes:
-        lines.append(f"Host:   {format_bytes(planned.host_bytes)} per device, from the compiler")
-        if planned.host_budget_bytes:
-            lines[-1] += f"; the host can give each {format_bytes(planned.host_budget_bytes)}"
-    lines.append(f"Budget: {format_bytes(planned.budget_bytes)}")
-    if cell and not cell.memory_limit and (margin := default_margin(cell.target)):
-        lines[-1] += f", which leaves a margin of {margin:.0%}"
-    lines.append(f"Step:   {time_text(planned)}")
-    if planned.tokens_per_s:
-        lines[-1] += f"; {three_digits(planned.tokens_per_s)} tokens a second"
-    lines += [f"{label + ':':8}{text}" for label, text in run_lines(vars(planned))]
-    if planned.model_code:
-        lines.append(f"For:    {planned.model_code}")
-    lines.append(f"Found in {count_of(planned.compiles, 'compile')}.")
-    return "\n".join(lines + [f"Warning: {warning}." for warning in planned.warnings])
-
-
-def _in_other_code(planned: Planned, cell: Cell) -> list[Block]:
-    forms = {
-        "plain JAX": lambda: plain_jax(planned.plan).rstrip(),
-        "MaxText": lambda: planned.maxtext_flags or as_flags(plan_settings(planned.plan, cell)),
-    }
-    blocks: list[Block] = []
-    for name, form in forms.items():
-        try:
-            blocks.append(f"# In {name}\n{form()}")
-        except Unsupported as error:
-            blocks.append(f"# Not in {name}: {error}.")
-    return blocks
-
-
-def answer_blocks(planned: Planned) -> list[Block]:
-    """The plan's figures, and the plan in each form that can be used."""
-    blocks: list[Block] = [_figures(planned)]
-    if planned.runners_up:
-        listed = "".join(f"\n  {one}" for one in planned.runners_up)
-        blocks.append(f"Runners-up, by the estimate:{listed}")
-    if planned.by_hand:
-        blocks.append(by_hand_text(planned.by_hand))
-    blocks.append(f"# As a plan file\n{planned.plan.to_yaml().rstrip()}")
-    if planned.by_hand is None and planned._cell:
-        return blocks + _in_other_code(planned, planned._cell)
-    return [*blocks, '# In your step\nrematlab.checkpoint(loss_fn, "plan.yaml")']
 
 
 def compiled_warnings(target: Target | None, compiled: Compiled) -> tuple[str, ...]:

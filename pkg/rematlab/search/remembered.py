@@ -14,10 +14,8 @@ from rematlab.analysis.function_step import FunctionStep
 from rematlab.ir.digests import digest_of
 from rematlab.runtime import host
 from rematlab.runtime.files import write_text
-from rematlab.search.limits import NO_LIMITS, Limits
 from rematlab.spec.errors import InputError
 from rematlab.spec.plan import Plan
-from rematlab.spec.target import Target
 
 
 @functools.cache
@@ -30,16 +28,14 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()
 
 
-def path_of(
-    plain: FunctionStep, target: Target | None, budget_bytes: int, limits: Limits = NO_LIMITS
-) -> Path:
+def path_of(plain: FunctionStep, budget_bytes: int, offload: bool) -> Path:
     """The file for a step, named after all that its search depends on."""
     arguments = [
         (one.shape, str(one.dtype), one.donated) for one in jax.tree.leaves(plain.traced.args_info)
     ]
-    hardware = target or jax.local_devices()[0].device_kind
+    hardware = plain.target or jax.local_devices()[0].device_kind
     software = (_code_digest(), host.versions(), host.flags())
-    setting = (budget_bytes, limits, hardware, software)
+    setting = (budget_bytes, offload, hardware, software)
     key = digest_of(
         plain.traced.jaxpr.jaxpr, plain.has_checkpoint, arguments, plain.placement, *setting
     )

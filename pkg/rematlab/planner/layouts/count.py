@@ -4,8 +4,7 @@ import math
 
 from rematlab.planner.layouts.option import Option
 from rematlab.planner.layouts.space import leads_to, relieving
-from rematlab.progress import heartbeat
-from rematlab.search.loop import Say
+from rematlab.progress import Say, heartbeat
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import AUTO
 from rematlab.spec.units import format_seconds

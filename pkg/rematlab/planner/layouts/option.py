@@ -15,15 +15,15 @@ from rematlab.cells.caveats import as_computed
 from rematlab.cells.estimate.speed import time_parts
 from rematlab.cells.estimate.step import kernels_of
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.planner.workload_search import WorkloadSearch
-from rematlab.search.limits import Limits
-from rematlab.search.loop import RACE_WITHIN, Proposal
+from rematlab.planner.candidates import WorkloadSource
+from rematlab.planner.limits import Limits
+from rematlab.search.candidates import Candidate, Trial
+from rematlab.search.loop import Search
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import AUTO, Plan
 from rematlab.train.mesh import ABSTRACT_DEVICE
 from rematlab.workload import Workload
 
-OTHER_KINDS = 3
 # With more on a device, the loss takes slices so thin that microbatches may be faster.
 MANY_TOKENS = 2**16
 
@@ -59,52 +59,12 @@ class Estimate(Compiled):
         return self.on_host_bytes
 
 
-class _EstimatingSearch(WorkloadSearch):
-    """The planner's own search, with the estimate in place of the compiler."""
+class _EstimatedSource(WorkloadSource):
+    """A Workload's candidates, with the estimate in place of the compiler."""
 
-    # An estimate is cheap, and the ratings are rougher than it is.
-    worth_compiling = 0.005
-    enough_compiles = 6
-
-    def _compiled(self, program: WorkloadStep) -> Compiled:
-        return Estimate.of(program)
-
-    def try_full(self, budget_bytes: float) -> None:
-        """If the best plan is slower than `full`, search on from that.
-
-        One plan with a large workspace makes all of its frame look too large.
-        """
-        frames = (one for one in self._frames if not one.plan.streamed)
-        whole = [one for one in frames if one.plan.microbatches == one.plan.mlp_chunks == 1]
-        if not (whole and self.limits.allow(Plan(), self.program.cell)):
-            return
-        frame = min(whole, key=lambda one: one.counted_bytes + one.workspace_bytes)
-        full = self.proposal_of(frame.plan)
-        is_faster = full.rating_s < self.fitting(budget_bytes)[0].rating_s
-        may_fit = frame.bytes(full.point) < budget_bytes
-        if not (is_faster and may_fit and (trial := self.compile(full)).fits(budget_bytes)):
-            return
-        # Offloading needs buffers of its own, so a plan without it is the safest step up.
-        uniform, *_ = self._fronts[1].families(frame, host_bytes=0)
-        room = budget_bytes - trial.workspace_bytes
-        for point in [one for one in uniform.points[1:] if frame.bytes(one) <= room][-1:]:
-            self.compile(Proposal(uniform, point))
-        self.run(budget_bytes)
-
-    def try_other_kinds(self, budget_bytes: float) -> None:
-        """Estimate the best plans of other frames too, since ratings err by a frame's transfers."""
-
-        def kind(one: Proposal) -> tuple[object, ...]:
-            frame = one.family.frame.plan
-            return frame.microbatches, frame.updates_in_backward, one.host_bytes > 0
-
-        for _ in range(OTHER_KINDS):
-            known = self.fitting(budget_bytes)
-            tried, most_s = set(map(kind, known)), (1 + RACE_WITHIN) * known[0].rating_s
-            others = (one for one in self.proposals(budget_bytes) if kind(one) not in tried)
-            if not (other := next((one for one in others if one.rating_s < most_s), None)):
-                return
-            self.compile(other)
+    def compile(self, candidate: Candidate) -> Trial[WorkloadStep]:
+        step = self.trace(candidate)
+        return Trial(candidate, step, Estimate.of(step), self.host_budget_bytes)
 
 
 class Option:
@@ -158,12 +118,13 @@ class Option:
             yield plain.replace(save=Plan.named("minimal_with_context").save, microbatches=count)
 
     @functools.cached_property
-    def _search(self) -> _EstimatingSearch:
-        return _EstimatingSearch(self._plain, lambda _: None, measure=False, limits=self._limits)
+    def _search(self) -> Search[WorkloadStep]:
+        source = _EstimatedSource(self._plain, lambda _: None, measure=False, limits=self._limits)
+        return Search(source, lambda _: None, max_compiles=6, min_gain=0.005)
 
     def estimates(self) -> list[Estimate]:
         """Those of all plans that were tried."""
-        trials = self._search.trials if "_search" in vars(self) else []
+        trials = self._search.history.trials if "_search" in vars(self) else []
         return [self.bound, *(t.compiled for t in trials if isinstance(t.compiled, Estimate))]
 
     def should_fit(self, one: Estimate) -> bool:
@@ -182,8 +143,7 @@ class Option:
         if self.cell.plan == AUTO and not any(one is self.bound for one in self._fitting()):
             budget_bytes = self._budget_bytes / self.scale
             if self._search.run(budget_bytes):
-                self._search.try_full(budget_bytes)
-                self._search.try_other_kinds(budget_bytes)
+                self._search.widen(budget_bytes)
         self.best = min(self._fitting(), key=lambda one: one.step_s, default=None)
         self.is_solved = True
 

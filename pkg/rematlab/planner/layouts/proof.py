@@ -17,12 +17,12 @@ from rematlab.planner.layouts.explain import in_a_loop, runners_up
 from rematlab.planner.layouts.option import Estimate, Option
 from rematlab.planner.layouts.search import TIE, LayoutSearch
 from rematlab.planner.layouts.unrolling import unrolled
-from rematlab.planner.notes import with_notes
+from rematlab.planner.limits import NO_LIMITS, Limits
+from rematlab.planner.planned import PlannedCell, for_cell
 from rematlab.planner.timing import race
-from rematlab.progress import heartbeat
-from rematlab.search.limits import NO_LIMITS, Limits
-from rematlab.search.loop import MAX_RACED_STEP_S, Say
+from rematlab.progress import Say, heartbeat
 from rematlab.search.planned import Planned, compiled_warnings
+from rematlab.search.race import MAX_RACED_STEP_S
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import AUTO, Plan
@@ -223,7 +223,7 @@ def _planned(asked: Cell, proof: _Proof, compiles: int) -> Planned:
     )
 
 
-def cheapest(cell: Cell, say: Say, model: Model, limits: Limits) -> Planned:
+def cheapest(cell: Cell, say: Say, model: Model, limits: Limits) -> PlannedCell:
     """The layout and plan that take the fewest device-hours, and fit by the compiler.
 
     Raises:
@@ -241,7 +241,7 @@ def cheapest(cell: Cell, say: Say, model: Model, limits: Limits) -> Planned:
     winner.option.best = winner.estimate
     fewest = _fewest(search, proofs) if cell.chooses_devices else None
     answer = _unrolled_if_better(winner, proofs, say)
-    found = with_notes(_planned(cell, answer, len(proofs)), answer.program.cell, model, limits)
+    found = for_cell(_planned(cell, answer, len(proofs)), answer.program.cell, model, limits)
     others = runners_up(search, winner.option)
     if answer is not winner:
         others = (in_a_loop(winner.estimate, answer.estimate), *others)

@@ -15,8 +15,8 @@ from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.layouts.count import Count
 from rematlab.planner.layouts.option import Option
 from rematlab.planner.layouts.space import device_counts, layouts_of
-from rematlab.search.limits import Limits
-from rematlab.search.loop import Say
+from rematlab.planner.limits import Limits
+from rematlab.progress import Say
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import NothingFits, Unsupported
 from rematlab.spec.layout import Layout

@@ -3,7 +3,7 @@
 from rematlab.analysis.function_step import FunctionStep
 from rematlab.analysis.modules import by_module
 from rematlab.analysis.step_reading import StepReading
-from rematlab.search.loop import Trial
+from rematlab.search.candidates import Trial
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.units import format_bytes
 
@@ -15,7 +15,7 @@ def nothing_fits(
 
     Args:
         plain_bytes: The peak without recomputation.
-        narrowed_by: What `Search.narrowed_by` gives.
+        narrowed_by: Sentences on what kept plans out of the search.
     """
     peak, stats = least.compiled.peak_bytes, least.compiled.stats
     if not least.fits_host:
@@ -26,7 +26,7 @@ def nothing_fits(
             least.plan,
             peak,
         )
-    reading = StepReading(least.program.traced)
+    reading = StepReading(least.step.traced)
     sentences = [
         f"no plan fits in {format_bytes(budget_bytes)}. "
         f"The least found is {format_bytes(peak)} ({least.plan.describe()})"
@@ -40,7 +40,7 @@ def nothing_fits(
         )
     for module, size in list(by_module(reading.forward.saved()).items())[:1]:
         sentences.append(f"Of the saved tensors, most are of {module}: {format_bytes(size)}")
-    if not least.program.has_checkpoint:
+    if not least.step.has_checkpoint:
         sentences.append(
             "Nothing could be recomputed: wrap the loss in rematlab.checkpoint(loss_fn), without a "
             "plan of its own"

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from rematlab.planner import maxtext
+from rematlab.search.candidates import checked_flag
 from rematlab.spec.cell import Cell
-from rematlab.spec.errors import InputError, Unsupported, quote
+from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 
 
@@ -22,8 +23,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            if not isinstance(value, bool):
-                raise InputError(f"{key}: {quote(value)} is neither True nor False. Give one")
+            checked_flag(key, value)
 
     def check(self, cell: Cell) -> None:
         """Raises Unsupported if no plan for this cell can be within the limits."""

@@ -1,0 +1,123 @@
+"""The candidates for a Workload: each combination of step settings with each plan of its layers."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from rematlab.analysis.capacity import has_host_memory
+from rematlab.analysis.host_budget import host_budget_bytes
+from rematlab.cells.environment import capacity_bytes
+from rematlab.cells.workload_step import WorkloadStep
+from rematlab.planner.advice import nothing_fits
+from rematlab.planner.costs import FEATURE_PENALTY, CostModel, StepSettings
+from rematlab.planner.limits import NO_LIMITS, Limits
+from rematlab.planner.space import LayerPlans, allowed_settings, cost_of
+from rematlab.progress import Say, heartbeat
+from rematlab.search.candidates import Candidate, Source
+from rematlab.search.history import History
+from rematlab.search.solver import Cost
+from rematlab.spec.errors import NothingFits
+from rematlab.spec.plan import AUTO, Plan
+from rematlab.spec.units import format_bytes
+
+
+def _kept(fields: dict[str, Any]) -> Hashable:
+    return tuple(fields.get("save", ())), tuple(fields.get("offload", ()))
+
+
+def _candidate(settings: StepSettings, kind: str, layers: Cost) -> Candidate:
+    """The plan with these settings, whose layers have a schedule of this kind and this cost."""
+    plan, fields = settings.plan, layers.choice
+    return Candidate(
+        step_s=settings.step_s(layers) * (1 if kind == "uniform" else 1 + 2 * FEATURE_PENALTY),
+        counted_bytes=settings.counted_bytes + settings.share * layers.bytes,
+        guessed_bytes=settings.workspace_bytes,
+        host_bytes=settings.host_bytes + settings.share * layers.host_bytes,
+        traits=(
+            *(plan.microbatches, plan.fused_update, plan.streamed, plan.mlp_chunks),
+            # This stands for `loss_chunks`, which change nothing while the head is below the peak.
+            settings.workspace_bytes,
+            kind,
+            _kept(fields),
+            _kept((fields.get("layers") or [fields])[-1]),
+        ),
+        timing_group=plan.microbatches,
+        make_plan=lambda: plan.replace(**fields | {"name": AUTO.name}),
+    )
+
+
+class WorkloadSource(Source[WorkloadStep]):
+    """All plans that are exact for a cell's model, and within the user's limits.
+
+    Args:
+        measure: Whether to time a few blocks, if their device is here, to correct the cost model.
+        accumulate: Whether plans may have microbatches.
+    """
+
+    def __init__(
+        self,
+        step: WorkloadStep,
+        say: Say,
+        *,
+        measure: bool = True,
+        accumulate: bool = True,
+        limits: Limits = NO_LIMITS,
+    ) -> None:
+        self.step, self._limits, cell = step, limits, step.cell
+        self.target, self.capacity_bytes = cell.target, capacity_bytes(cell)
+        self.host_budget_bytes = host_budget_bytes(cell)
+        self._offloads = limits.offload and has_host_memory(cell.target)
+        say("Tracing the blocks" + (" and timing them" if measure and not self.target else ""))
+        with heartbeat("working on the blocks"), step.tracing():
+            self.model = model = CostModel(step, measure)
+            allowed = {
+                key: [value for value in values if limits.allow(Plan(**{key: value}), cell)]
+                for key, values in allowed_settings(model, accumulate, say).items()
+            }
+            with model.timing_blocks(allowed["microbatches"], len(allowed["mlp_chunks"]) > 1):
+                self._layer_plans = self._layer_plans_by_chunks(allowed["mlp_chunks"])
+            combinations = model.combinations(allowed)
+            self._settings = [one for one in combinations if limits.allow(one.plan, cell)]
+        self._listed = functools.cache(self._list)
+
+    def _layer_plans_by_chunks(self, counts: list[int]) -> dict[int | str, LayerPlans]:
+        """Chunks put some tensors into an inner loop, from where they cannot be offloaded."""
+        plans = functools.cache(functools.partial(LayerPlans, self.model, self._limits))
+        enclosed = self.model.layers(1).enclosed_names
+        return {n: plans(enclosed(n) if self._offloads else frozenset()) for n in counts}
+
+    def _list(self, settings: StepSettings, host_room_bytes: float) -> list[Candidate]:
+        room = (host_room_bytes - settings.host_bytes) / settings.share
+        fronts = self._layer_plans[settings.plan.mlp_chunks].fronts(room)
+        return [_candidate(settings, kind, cost) for kind in fronts for cost in fronts[kind]]
+
+    def candidates(self, budget_bytes: float, history: History[WorkloadStep]) -> list[Candidate]:
+        def host_room_bytes(streamed: bool) -> float:
+            budget = self.host_budget_bytes
+            return history.host_room_bytes(budget, lambda trial: trial.plan.streamed == streamed)
+
+        return [
+            candidate
+            for settings in self._settings
+            for candidate in self._listed(settings, host_room_bytes(settings.plan.streamed))
+        ]
+
+    def candidate_of(self, plan: Plan) -> Candidate:
+        """A plan that came from elsewhere, as one more candidate."""
+        kind = "by layer" if plan.layers else plan.schedule.replace("layerwise", "uniform")
+        with self.step.tracing():
+            return _candidate(self.model.settings(plan), kind, cost_of(self.model.layers(1), plan))
+
+    def trace(self, candidate: Candidate) -> WorkloadStep:
+        return self.step.under(candidate.plan)
+
+    def nothing_fits(self, budget_bytes: int, history: History[WorkloadStep]) -> NothingFits:
+        limits = self._limits.describe()
+        narrowed_by = (
+            f". The search had limits: {limits}" if limits else ""
+        ) + history.refusal_text()
+        if self._offloads:
+            share = format_bytes(self.host_budget_bytes)
+            narrowed_by += f". Each device could keep {share} in its host's memory"
+        least = history.smallest
+        return nothing_fits(least.step, least.compiled, budget_bytes, narrowed_by)

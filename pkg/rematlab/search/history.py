@@ -1,0 +1,114 @@
+"""What a search has compiled so far, and what that says about the peaks of other candidates.
+
+A candidate's peak is its counted bytes, plus its guessed bytes times a correction. The correction
+is that of the most similar trial. The less similar that trial is, the less sure the prediction.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from rematlab.search.candidates import AnyStep, Candidate, Trial
+from rematlab.spec.errors import Unsupported
+
+# The standard deviation of a corrected guess, as a share of it, if the trial that corrected it
+# differs in one trait. The variance grows with each further trait.
+GUESS_ERROR = 0.15
+
+
+class Predictions(NamedTuple):
+    """For some candidates, the expected peak of each, and the standard deviation of that."""
+
+    peak_bytes: np.ndarray
+    error_bytes: np.ndarray
+
+    def chances(self, budget_bytes: float) -> np.ndarray:
+        """The probability that each one fits, if its error is normally distributed."""
+        return ndtr((budget_bytes - self.peak_bytes) / np.maximum(self.error_bytes, 1e-9))
+
+
+class _Table(NamedTuple):
+    """Some candidates as arrays, with a row for each."""
+
+    counted_bytes: np.ndarray
+    guessed_bytes: np.ndarray
+    traits: np.ndarray
+
+    @classmethod
+    def of(cls, candidates: Sequence[Candidate]) -> "_Table":
+        return cls(
+            np.array([one.counted_bytes for one in candidates], float),
+            np.array([one.guessed_bytes for one in candidates], float),
+            np.array([[hash(trait) for trait in one.traits] for one in candidates], np.int64),
+        )
+
+    def distances(self, others: "_Table") -> np.ndarray:
+        """For each pair, the traits that differ, plus the relative difference in predicted size."""
+        sizes = (self.counted_bytes + self.guessed_bytes)[:, None]
+        other_sizes = others.counted_bytes + others.guessed_bytes
+        differing = (self.traits[:, None] != others.traits).sum(-1)
+        return differing + abs(sizes - other_sizes) / np.maximum(sizes, other_sizes)
+
+
+class History(Generic[AnyStep]):
+    """The compiles of one search. They hold for any budget.
+
+    Attributes:
+        refused: The candidates that could not be traced or compiled, and why.
+    """
+
+    def __init__(self) -> None:
+        self.trials: list[Trial[AnyStep]] = []
+        self.refused: dict[Candidate, Unsupported] = {}
+
+    @property
+    def compiles(self) -> int:
+        """How many times a whole step was compiled."""
+        return sum(2 if trial.without_xla_remat else 1 for trial in self.trials)
+
+    @property
+    def smallest(self) -> Trial[AnyStep]:
+        """The trial that needs least of a device. Those that fit their host come first."""
+        return min(self.trials, key=lambda trial: (not trial.fits_host, trial.compiled.peak_bytes))
+
+    def fitting(self, budget_bytes: float) -> list[Trial[AnyStep]]:
+        """The trials that fit, from the fastest by prediction."""
+        fitting = (trial for trial in self.trials if trial.fits(budget_bytes))
+        return sorted(fitting, key=lambda trial: trial.candidate.step_s)
+
+    def untried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those that were neither compiled nor refused."""
+        tried = {*self.refused, *(trial.candidate for trial in self.trials)}
+        return [one for one in candidates if one not in tried]
+
+    def predict(self, candidates: Sequence[Candidate]) -> Predictions:
+        """The peaks of one or more candidates, each corrected by the most similar trial."""
+        new = _Table.of(candidates)
+        if not self.trials:
+            guess = new.guessed_bytes
+            return Predictions(new.counted_bytes + guess, GUESS_ERROR * guess)
+        old = _Table.of([trial.candidate for trial in self.trials])
+        distances = new.distances(old)
+        nearest = distances.argmin(1)
+        seen = (np.array([trial.peak_bytes for trial in self.trials]) - old.counted_bytes)[nearest]
+        guess = seen * new.guessed_bytes / old.guessed_bytes[nearest]
+        error = GUESS_ERROR * np.sqrt(distances.min(1)) * np.maximum(abs(guess), abs(seen))
+        return Predictions(new.counted_bytes + guess, error)
+
+    def host_room_bytes(
+        self, host_budget_bytes: int, is_alike: Callable[[Trial[AnyStep]], bool] = lambda _: True
+    ) -> float:
+        """The host's budget, lowered by as much as trials that exceeded it were undercounted."""
+        shares = (
+            trial.candidate.host_bytes / (trial.compiled.host_bytes or 1)
+            for trial in self.trials
+            if not trial.fits_host and is_alike(trial)
+        )
+        return host_budget_bytes * min([1, *shares])
+
+    def refusal_text(self) -> str:
+        """A sentence on the first plan that could not be used, to follow "no plan fits"."""
+        first = next(iter(self.refused.values()), None)
+        return f". Some plans could not be used: {first}" if first else ""
