@@ -56,8 +56,8 @@ _Shapes = tuple[tuple[int, ...], ...]
 def _shapes(equation: JaxprEqn) -> tuple[_Shapes, _Shapes]:
     """Of the operands, and of the results."""
     return (
-        tuple(getattr(atom.aval, "shape", ()) for atom in equation.invars),
-        tuple(getattr(atom.aval, "shape", ()) for atom in equation.outvars),
+        tuple([getattr(atom.aval, "shape", ()) for atom in equation.invars]),
+        tuple([getattr(atom.aval, "shape", ()) for atom in equation.outvars]),
     )
 
 
@@ -137,12 +137,15 @@ def leading(equation: JaxprEqn) -> Iterator[AxisMap]:
     return _in_place(equation, range(min(len(operand), len(result))))
 
 
-def each_key(equation: JaxprEqn) -> Iterable[AxisMap]:
-    """The axes of an array of random keys. The generators `rbg` draw all from the first key."""
-    if "rbg" in str(getattr(equation.invars[0].aval, "dtype", "")):
-        return ()
-    operands, _ = _shapes(equation)
-    return tuple(elementwise(equation))[: max(map(len, operands))]
+def each_key(*unless: str) -> AxisRule:
+    """The axes of an array of random keys. Keys of these dtypes draw all from the first one."""
+
+    def rule(equation: JaxprEqn) -> Iterable[AxisMap]:
+        operands, results = _shapes(equation)
+        is_apart = str(getattr(equation.invars[0].aval, "dtype", "")) not in unless
+        return _broadcasting(operands, results)[: max(map(len, operands))] if is_apart else ()
+
+    return rule
 
 
 def pad(equation: JaxprEqn) -> Iterator[AxisMap]:

@@ -58,6 +58,7 @@ class Traits:
     Attributes:
         axes: None if it cannot be run on pieces, or nobody has said how.
         linear: The operands in which it is linear, all together. The others choose elements.
+        compiles_to_nothing: It speaks only to JAX's transformations.
         is_heavy: It costs much more to compute again than to read. Stored plans count on this.
         is_wrapper: JAX puts it between a saved value and the pullback.
         is_inlinable: It is a call with no say in its derivative or in what is saved.
@@ -69,6 +70,7 @@ class Traits:
     flops: FlopRule = flops.of_bodies
     effect: Effect | None = None
     linear: slice | None = None
+    compiles_to_nothing: bool = False
     is_heavy: bool = False
     is_wrapper: bool = False
     is_inlinable: bool = False
@@ -89,12 +91,9 @@ def _row(names: str, *columns: Any, **more: Any) -> None:
     TABLE.update(dict.fromkeys(names.split(), Traits(*columns, **more)))
 
 
-_row(
-    "name stop_gradient copy sharding_constraint reshard layout_constraint pvary random_clone",
-    Kind.IDENTITY,
-    axes.identity,
-    linear=_ALL,
-)
+_row("name stop_gradient", Kind.IDENTITY, axes.identity, linear=_ALL, compiles_to_nothing=True)
+_row("copy pvary random_clone", Kind.IDENTITY, axes.identity, linear=_ALL)
+_row("sharding_constraint layout_constraint reshard", Kind.IDENTITY, axes.identity, linear=_ALL)
 _row("device_put optimization_barrier", Kind.IDENTITY, axes.identity, linear=_ALL, is_wrapper=True)
 
 _row("reshape", Kind.VIEW, axes.reshape, linear=_ALL)
@@ -181,7 +180,8 @@ _row("triangular_solve", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.triangular_
 _row("tridiagonal_solve", Kind.LINEAR_ALGEBRA, axes.batched(1), flops.tridiagonal_solve)
 _row("cholesky_update ormqr symmetric_product", Kind.LINEAR_ALGEBRA, None, flops.uncountable)
 
-_row("random_bits random_split random_fold_in", Kind.RANDOM, axes.each_key)
+_row("random_bits", Kind.RANDOM, axes.each_key("key<rbg>", "key<urbg>"))
+_row("random_split random_fold_in", Kind.RANDOM, axes.each_key("key<urbg>"))
 _row("random_seed random_wrap random_unwrap", Kind.RANDOM, axes.leading)
 _row(
     """iota_2x32_shape philox2x32 philox4x32 random_gamma random_gamma_grad random_poisson
@@ -230,15 +230,17 @@ _row(
 
 # Rarer ones, of which we know only that they have no FLOPs of their own.
 _row(
-    """accum_grad_in_ref all_gather_done all_gather_reduced_start all_gather_start all_to_all_done
-    all_to_all_start broadcast_to call composite compute_on compute_on_done cudnn_fusion empty
-    empty2 empty_ref from_edtype linear_call lu_pivots_to_permutation masked_load masked_swap
-    new_ref pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start pin pmax_scatter
-    pmin_scatter ppermute_done ppermute_start precv preduced program_order psum_done
-    psum_invariant_start psum_start pxor ragged_all_to_all raw_bits reciprocal reduce_scatter_done
-    reduce_scatter_start reduced_vary_cast reduced_vary_cast_p relayout remat_opt run_scoped
-    run_state shard_alike stage tie to_edtype unpin unreachable unreduced_pmax unreduced_pmin
-    unreduced_psum_start unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
+    """accum_grad_in_ref after_all all_gather_done all_gather_reduced_start all_gather_start
+    all_to_all_done all_to_all_start broadcast_to call check composite compute_on compute_on_done
+    create_linear create_token cudnn_fusion dynamic_update_slice_async_done
+    dynamic_update_slice_async_start empty empty2 empty_ref from_edtype linear_call
+    lu_pivots_to_permutation masked_load masked_swap new_ref pbroadcast pbroadcast_done
+    pbroadcast_dynamic pbroadcast_start pin pmax_scatter pmin_scatter ppermute_done ppermute_start
+    precv preduced program_order psum_done psum_invariant_start psum_start pxor ragged_all_to_all
+    raw_bits reciprocal reduce_scatter_done reduce_scatter_start reduced_vary_cast
+    reduced_vary_cast_p relayout remat_opt run_scoped run_state shard_alike stage tie to_edtype
+    unpin unreachable unreduced_pmax unreduced_pmin unreduced_psum_start
+    unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
     with_memory_space_constraint xla_metadata_call xla_metadata_value zeros_like""",
     Kind.OTHER,
 )

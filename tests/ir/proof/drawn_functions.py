@@ -1,5 +1,6 @@
 """Functions of `[examples, positions, features]`, some of which mix examples or positions."""
 
+import functools
 import random
 
 import jax
@@ -72,6 +73,13 @@ def late_mean(x):
     return scanned(lambda both: (both[0] + both[1], both[0].mean()), (x, jnp.float32(0)))[0]
 
 
+def noise_from_own_key(generator, x):
+    def draw(label):
+        return jax.random.normal(jax.random.key(label, impl=generator), (WIDTH,))
+
+    return x + jax.vmap(jax.vmap(draw))(labels_of(x))
+
+
 def flattened(x):
     return x.reshape(-1, WIDTH)
 
@@ -112,6 +120,7 @@ APART = {
     "by feature": lambda x: lax.fori_loop(0, 3, lambda i, x: x.at[..., i].add(x[..., i + 1]), x),
     "map": lambda x: lax.map(jnp.sin, x),
     "clipped backward": with_backward(lambda dy: dy.clip(-0.1, 0.1)),
+    "a key for each": functools.partial(noise_from_own_key, "threefry2x32"),
     "scaled and back": lambda x: x * x.size / x.size,
 }
 # Each of these mixes examples, positions or both.
@@ -158,6 +167,7 @@ MIXING = {
         )[:, None, None]
     ),
     "to the first": lambda x: x.at[0, 0].add(1),
+    "a key for each, of rbg": functools.partial(noise_from_own_key, "rbg"),
     "noise": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
 }
 HEADS = [

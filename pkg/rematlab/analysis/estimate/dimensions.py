@@ -81,13 +81,15 @@ def tie_along(maps: Iterable[AxisMap], operands: list[Shape], results: list[Shap
     and keeps the split if the axis keeps its place and its size.
     """
     shapes = [*operands, *results]
-    unmapped = [dict(enumerate(shape)) for shape in shapes]
+    mapped: set[Dimension] = set()
     for one in maps:
-        axes = zip(unmapped, (*one.operands, *one.results), strict=True)
-        first, *others = (own.pop(axis) for own, axis in axes if axis is not None)
-        for other in others:
-            first.tie(other)
-    for result, operand in itertools.product(unmapped[len(operands) :], unmapped[: len(operands)]):
-        for axis in result.keys() & operand.keys():
-            if operand[axis].size == result[axis].size:
-                operand[axis].tie(result[axis])
+        axes = zip(shapes, one.operands + one.results, strict=True)
+        joined = [shape[axis] for shape, axis in axes if axis is not None]
+        mapped.update(joined)
+        for other in joined[1:]:
+            joined[0].tie(other)
+    for result in (one for one in results if not mapped.issuperset(one)):
+        for operand in operands:
+            for before, after in zip(operand, result, strict=False):
+                if before.size == after.size and mapped.isdisjoint((before, after)):
+                    before.tie(after)

@@ -127,7 +127,7 @@ class _Fuser:
             return self._collective(operation, kind)
         if name == RESHARD:
             return self._reshard(operation)
-        if kind is Kind.IDENTITY:
+        if kind is Kind.IDENTITY and traits.is_wrapper:
             for before, after in zip(inputs, outputs, strict=True):
                 self._move(before, after, scope)
             return None
@@ -144,7 +144,7 @@ class _Fuser:
             other = [one for one in inputs if one is not scattered[0]]
             value = self._values[outputs[0]] = self.value(scattered[0])
             return self._launch(other, list(value.sources), outputs[0].bytes, scope)
-        self._fuse(operation, is_view=kind is Kind.VIEW or traits.is_wrapper)
+        self._fuse(operation, is_view=kind in (Kind.VIEW, Kind.IDENTITY) or traits.is_wrapper)
         return None
 
     def _collective(self, operation: Operation, kind: Kind) -> Kernel:

@@ -164,7 +164,7 @@ class _Builder:
             sharding = params["sharding"]
             out = _placed(equation.outvars[0], sharding.spec, sharding.mesh)
             return [self._reshard(inputs[0], out, scope)]
-        if traits.kind is Kind.IDENTITY and not traits.is_wrapper:
+        if traits.compiles_to_nothing:
             return inputs
         if body := called_body(equation):
             return self.run(body, inputs, scope)
