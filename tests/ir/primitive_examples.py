@@ -71,7 +71,7 @@ def identities(new):
     checkpoint_name(x, "x"), lax.stop_gradient(x), jnp.copy(x)
     lax.optimization_barrier((x, new(6))), jax.device_put((x, new(6)), jax.memory.Space.Device)
     lax.with_sharding_constraint(x, NamedSharding(mesh, jax.P()))
-    with_layout_constraint(x, Layout((1, 0))), pvary_p.bind(x, axes=())
+    with_layout_constraint(x, Layout((0, 1))), pvary_p.bind(x, axes=())
     jax.reshard(x, NamedSharding(jax.make_mesh((1,), ("y",), (AxisType.Explicit,)), jax.P()))
 
 

@@ -57,7 +57,7 @@ class Operation:
 
     @functools.cached_property
     def frames(self) -> tuple[Frame, ...]:
-        """From the step down to this operation."""
+        """The Python frames from the step down to this operation."""
         return (*(self.within.frames if self.within else ()), *frames_of(self.equation))
 
     @functools.cached_property
@@ -96,13 +96,15 @@ def _is_backward(equation: JaxprEqn) -> bool:
 
 
 class ForwardPass:
-    """One walk through a jaxpr without dead code. Sizes are those of all devices together.
+    """A step's forward operations and residuals, read from its jaxpr without dead code.
+
+    Sizes are those of all devices together.
 
     Attributes:
         operations: In order. Calls and scans are opened.
         kept: The tensors that the backward pass reads, each with its type and count there.
-        gradient_bytes: Of all that a backward pass hands on.
-        results: The step's own.
+        gradient_bytes: The size of all that a backward pass hands on.
+        results: The tensors that the step returns.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:

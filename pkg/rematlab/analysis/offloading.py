@@ -7,6 +7,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from rematlab.ir.interpret import interpret
 from rematlab.ir.jaxprs import Atom, bodies
+from rematlab.ir.primitives import traits_of
 from rematlab.spec.errors import Unsupported
 from rematlab.upstream.jaxprs import scan_counts
 
@@ -24,19 +25,18 @@ def _is_on_host(atom: Atom) -> bool:
     return getattr(atom.aval, "memory_space", None) == jax.memory.Space.Host
 
 
-def _stacked(depth: _Depth) -> _Depth:
+def _depth_after_loop(depth: _Depth) -> _Depth:
     if depth:
         raise Unsupported(CANNOT_OFFLOAD)
     return None if depth is None else 1
 
 
 def _fillers(branch: Jaxpr) -> set[Var]:
-    """What JAX makes up for results that only another branch has."""
-    filling = (one for one in branch.eqns if one.primitive.name.startswith(("broadcast", "empty")))
-    return {var for equation in filling for var in equation.outvars}
+    """The variables that JAX may have made up for results that only another branch has."""
+    return {var for one in branch.eqns if traits_of(one).is_filler for var in one.outvars}
 
 
-def _chosen(branches: list[Jaxpr], depths: list[list[_Depth]]) -> Iterator[_Depth]:
+def _depths_after_cond(branches: list[Jaxpr], depths: list[list[_Depth]]) -> Iterator[_Depth]:
     fillers = set().union(*map(_fillers, branches))
     for place, each in enumerate(zip(*depths, strict=True)):
         offloaded = [depth for depth in each if depth is not None]
@@ -54,11 +54,11 @@ def _of_equation(equation: JaxprEqn, _: object) -> list[_Depth]:
     jaxprs = [body.jaxpr for body in bodies(equation)]
     inner = list(map(_of_results, jaxprs))
     if name == "cond":
-        return list(_chosen(jaxprs, inner))
+        return list(_depths_after_cond(jaxprs, inner))
     # A scan that is wholly unrolled, or has one trip, leaves no loop in the program.
     if name == "scan" and 0 < params["unroll"] < params["length"]:
         carried = scan_counts(equation)[1]
-        return [*[None] * carried, *map(_stacked, inner[0][carried:])]
+        return [*[None] * carried, *map(_depth_after_loop, inner[0][carried:])]
     is_call = len(inner) == 1 and len(inner[0]) == len(equation.outvars)
     return inner[0] if is_call else [None] * len(equation.outvars)
 

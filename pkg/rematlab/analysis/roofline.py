@@ -19,7 +19,7 @@ from rematlab.spec.target import Target
 
 
 class Shares(NamedTuple):
-    """The constants that are fitted to published runs; `snakemake scoreboard` fits them again.
+    """Efficiencies that are fitted to published runs; `snakemake scoreboard` fits them again.
 
     Attributes:
         matmul: Of the data sheet's peak, what a large matmul reaches.
@@ -43,7 +43,7 @@ OFFLOAD_EXPOSED = 0.05
 
 
 class Rates(NamedTuple):
-    """What one device achieves.
+    """The FLOP rates and bandwidths that one device achieves.
 
     Attributes:
         flops: Of a large matmul, by the bytes of its elements.
@@ -73,7 +73,7 @@ class ResourceTimes(NamedTuple):
     network_s: float = 0
 
     def overlapped(self, exposed: float) -> float:
-        """Of two things that run side by side, the shorter adds only its exposed share."""
+        """The total time, if the shorter of two concurrent things adds only its exposed share."""
         on_device_s = _side_by_side(self.compute_s, self.network_s, exposed)
         return _side_by_side(on_device_s, self.host_s, OFFLOAD_EXPOSED)
 
@@ -105,7 +105,7 @@ def _padded_flops(matmul: Matmul, tile: int) -> float:
 
 
 def launch_s(launch: Launch, rates: Rates) -> float:
-    """A kernel takes the longer of its FLOPs and its traffic."""
+    """The time of one kernel: the longer of that for its FLOPs and that for its traffic."""
     traffic_s = launch.bytes / rates.memory_bandwidth
     if not (matmul := launch.matmul):
         return traffic_s + rates.launch_s
@@ -118,7 +118,7 @@ def launch_s(launch: Launch, rates: Rates) -> float:
 
 
 def _link_share(target: Target, devices: int) -> float:
-    """A TPU slice that is too small to wrap around into a torus has half the bandwidth."""
+    """The usable share of the links' bandwidth: half on a TPU slice too small to be a torus."""
     design = target.chip.design
     if isinstance(design, Gpu):
         return 1
@@ -150,7 +150,7 @@ def ring_s(size: float, split: Split, cell: Cell, rates: Rates) -> float:
 def _resource_times(
     work: Work, rates: Rates, sending_s: Callable[[float, Route], float]
 ) -> ResourceTimes:
-    """For one trip. A loop within it counts as compute, with all that it could not overlap."""
+    """The times of one trip. A loop in it counts as compute, with all that it cannot overlap."""
     compute_s = sum(count * launch_s(launch, rates) for launch, count in work.launches.items())
     for loop in work.loops:
         compute_s += loop.times * _resource_times(loop, rates, sending_s).overlapped(
@@ -170,7 +170,7 @@ def step_s(work: Work, cell: Cell, shares: Shares = FITTED, rates: Rates | None 
 
 
 def resource_times(jaxpr: Jaxpr, rates: Rates, *, at_least: bool = False) -> ResourceTimes:
-    """For a program on one device.
+    """The times of compute and of host transfers for a jaxpr on one device.
 
     With `at_least`, work that cannot be counted is left out, and raises nothing.
     """
@@ -179,7 +179,7 @@ def resource_times(jaxpr: Jaxpr, rates: Rates, *, at_least: bool = False) -> Res
 
 
 def block_s(graph: Graph, cell: Cell, rates: Rates) -> float:
-    """For a part of a cell's step, with the activations that it exchanges but not its weights."""
+    """The time of a part of a step, with its collectives on activations but not on weights."""
 
     def sending_s(size: float, route: Route) -> float:
         is_activation = route.is_all_to_all or {axis.name for axis in route.split} == {TENSOR}

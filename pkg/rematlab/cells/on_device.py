@@ -37,7 +37,7 @@ class Group:
         return on_mesh(self._mesh.abstract_mesh) if self.size > 1 else nullcontext()
 
     def stream_specs(self, x: Tree) -> Specs:
-        """For the leaves of what blocks hand on."""
+        """How each leaf of a block's input is sharded."""
         spec = jax.P(BATCH, CONTEXT) if self._splits_stream else jax.P()
         return [jax.P(*spec[: leaf.ndim]) for leaf in jax.tree.leaves(x)]
 
@@ -60,12 +60,12 @@ class Group:
 
 
 def local_shape(tensor: Tensor) -> tuple[int, ...]:
-    """Its shape on one device."""
+    """A tensor's shape on one device."""
     return tuple(math.ceil(one.size / parts(one.split)) for one in tensor.shape)
 
 
 def spec_of(tensor: Tensor) -> jax.P | None:
-    """How it is split, if the graph has found that no axis of the mesh is used twice."""
+    """A tensor's PartitionSpec; None if that would use an axis of the mesh twice."""
     axes = [tuple(sorted(axis.name for axis in one.split)) for one in tensor.shape]
     is_valid = sum(map(len, axes)) == len(tensor.split)
     return jax.P(*(names or None for names in axes)) if is_valid else None

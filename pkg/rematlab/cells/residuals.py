@@ -13,7 +13,8 @@ from rematlab.analysis.estimate.graph import Graph
 from rematlab.analysis.tensors import name_and_source, tensor_row
 from rematlab.cells.on_device import Group, Specs, local_shape
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.ir.jaxprs import Atom, bodies, equations, names_on, type_of
+from rematlab.ir.checkpoint_names import names_on
+from rematlab.ir.jaxprs import Atom, bodies, equations, type_of
 from rematlab.ir.primitives import traits_of
 from rematlab.remat.layer import Recording
 from rematlab.remat.policy import checkpointed
@@ -32,7 +33,7 @@ class Recorded(NamedTuple):
     """A block's forward pass.
 
     Attributes:
-        graph: The same as each device runs it, where several work on each example.
+        graph: The pass as each device runs it. None unless several work on each example.
     """
 
     recording: Recording
@@ -40,7 +41,7 @@ class Recorded(NamedTuple):
 
 
 def kept_rows(recorded: Recorded, count: int = 1, input_name: str = BLOCK_INPUT) -> Iterator[Row]:
-    """What one device keeps of a forward pass, `count` times over."""
+    """Rows of the residuals table for what one device keeps of so many forward passes."""
     recording, graph = recorded
     jaxpr = recording.jaxpr.jaxpr
     pairs = zip(jaxpr.outvars, graph.outputs if graph else (), strict=False)
@@ -111,7 +112,7 @@ class Parts:
         return self._weight_specs[id(params)]
 
     def weight_bytes(self, params: Tree) -> int:
-        """What one device then holds of them."""
+        """The size of one device's part of those parameters while they are in use."""
         return tree_bytes(self.group.shares(params, self.weight_specs(params)))
 
     def stream_shares(self, x: Tree) -> list[jax.ShapeDtypeStruct]:
@@ -119,7 +120,7 @@ class Parts:
         return self.group.shares(x, self.group.stream_specs(x))
 
     def names(self, numbered: bool = False) -> list[str]:
-        """The blocks' checkpoint names; their matmuls' numbers if asked, or if they have none."""
+        """The blocks' checkpoint names, with dot_0 and so on if `numbered` or if they have none."""
         blocks = [
             (with_numbered_dots(stack.block) if numbered else stack.block, inputs)
             for stack, inputs in self.stacks
@@ -133,7 +134,7 @@ class Parts:
         return list(dict.fromkeys(names)) if names or numbered else self.names(numbered=True)
 
     def idle_names(self, choice: Choice, plan: Plan) -> set[str]:
-        """The names in a choice that the blocks have, and under which they still keep nothing."""
+        """The names that a choice saves and the blocks have, but that no backward pass reads."""
         asked = {*choice.save, *choice.offload} - {BLOCK_INPUT, *TENSOR_CLASSES}
         if not asked:
             return set()

@@ -54,7 +54,7 @@ _Shapes = tuple[tuple[int, ...], ...]
 
 
 def _shapes(equation: JaxprEqn) -> tuple[_Shapes, _Shapes]:
-    """Of the operands, and of the results."""
+    """The shapes of the operands, and those of the results."""
     return (
         tuple([getattr(atom.aval, "shape", ()) for atom in equation.invars]),
         tuple([getattr(atom.aval, "shape", ()) for atom in equation.outvars]),
@@ -188,7 +188,7 @@ def iota(equation: JaxprEqn) -> Iterator[AxisMap]:
 
 
 def transpose(equation: JaxprEqn) -> Iterator[AxisMap]:
-    """Every axis."""
+    """Every axis goes to its new place."""
     return (AxisMap((old,), (new,)) for new, old in enumerate(equation.params["permutation"]))
 
 

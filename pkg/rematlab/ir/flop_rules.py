@@ -40,7 +40,7 @@ def of_bodies(equation: JaxprEqn, count: Count) -> float:
 
 
 def uncountable(equation: JaxprEqn, _: Count) -> float:
-    """Raises Uncountable."""
+    """The rule for what may do any work: it raises Uncountable."""
     raise Uncountable(f"cannot count the FLOPs of {equation.primitive.name}")
 
 
@@ -57,7 +57,7 @@ def trips(equation: JaxprEqn) -> float:
 
 
 def loop(equation: JaxprEqn, count: Count) -> float:
-    """A loop without FLOPs needs no trip count."""
+    """A loop runs its body once a trip. One without FLOPs needs no trip count."""
     once = of_bodies(equation, count)
     return once and once * trips(equation)
 
@@ -83,12 +83,12 @@ def manual_devices(shard_map: JaxprEqn) -> int:
 
 
 def on_each_device(equation: JaxprEqn, count: Count) -> float:
-    """Of a `shard_map`."""
+    """A `shard_map` runs its body once on each device."""
     return of_bodies(equation, count) * manual_devices(equation)
 
 
 def linear_solve(equation: JaxprEqn, count: Count) -> float:
-    """Its three other jaxprs serve only its derivatives."""
+    """A custom solve runs its solver. Its three other jaxprs serve only its derivatives."""
     return count(equation.params["jaxprs"].solve.jaxpr)
 
 

@@ -1,4 +1,4 @@
-"""Reads jaxprs: what is in them, what an output needs, and whether two compute the same."""
+"""Reads jaxprs: the equations and bodies in them, their sizes, and what an output needs."""
 
 import itertools
 import math
@@ -46,7 +46,7 @@ def size_bytes(atom: Atom) -> int:
 
 
 def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """What the compiler is given: no equation that is not needed, and no high-level primitive."""
+    """The jaxpr as the compiler gets it, without dead code or high-level primitives."""
     closed = without_high_level(closed)
     return ClosedJaxpr(needed_equations(closed.jaxpr), closed.consts)
 
@@ -66,7 +66,7 @@ def _constants(closed: ClosedJaxpr) -> Iterator[tuple[Atom, Any]]:
 
 
 def closed_over_bytes(closed: ClosedJaxpr) -> int:
-    """Of the arrays that a function closes over and needs, each once however often it is read.
+    """The size of the arrays that a function closes over and needs, each counted once.
 
     The tiny ones that JAX writes into the program's code do not count.
     """
@@ -125,12 +125,12 @@ def source_line(equation: JaxprEqn) -> str:
     return source_info_util.summarize(equation.source_info).rpartition("/")[2].split(" (")[0]
 
 
-def _with_ends(jaxpr: Jaxpr, invars: Sequence[Var], outvars: Sequence[Var | Literal]) -> Jaxpr:
+def _with_ends(jaxpr: Jaxpr, invars: Sequence[Var], outvars: Sequence[Atom]) -> Jaxpr:
     names = jaxpr.debug_info.with_unknown_names()
     return jaxpr.replace(invars=list(invars), outvars=list(outvars), debug_info=names)
 
 
-def _only_for(jaxpr: Jaxpr, outvars: Sequence[Var | Literal]) -> Jaxpr:
+def _only_for(jaxpr: Jaxpr, outvars: Sequence[Atom]) -> Jaxpr:
     """The equations that these variables need. JAX's own pruning would keep every print too."""
     needed, kept = {var for var in outvars if isinstance(var, Var)}, []
     for equation in reversed(jaxpr.eqns):
@@ -140,39 +140,16 @@ def _only_for(jaxpr: Jaxpr, outvars: Sequence[Var | Literal]) -> Jaxpr:
     return _with_ends(jaxpr.replace(eqns=kept[::-1]), jaxpr.invars, outvars)
 
 
-def needed_inputs(closed: ClosedJaxpr, *outvars: Var | Literal) -> set[Var]:
+def needed_inputs(closed: ClosedJaxpr, *outvars: Atom) -> set[Var]:
     """The inputs that some variables follow from."""
     used = used_inputs(_only_for(closed.jaxpr, outvars))
     return set(itertools.compress(closed.jaxpr.invars, used))
 
 
-def pruned(
-    closed: ClosedJaxpr, invars: Sequence[Var], outvars: Sequence[Var | Literal]
-) -> ClosedJaxpr:
+def pruned(closed: ClosedJaxpr, invars: Sequence[Var], outvars: Sequence[Atom]) -> ClosedJaxpr:
     """The part of a jaxpr that gives `outvars`, which must follow from `invars` alone."""
     jaxpr = needed_equations(_only_for(closed.jaxpr, outvars))
     return ClosedJaxpr(_with_ends(jaxpr, invars, jaxpr.outvars), closed.consts)
-
-
-def names_on(var: Var | Literal, jaxpr: Jaxpr) -> set[str]:
-    """The checkpoint names that are on a value, in loops and calls too."""
-    maker = next((one for one in jaxpr.eqns if var in one.outvars), None)
-    if maker is None or isinstance(var, Literal):
-        return set()
-    place = maker.outvars.index(var)
-    if maker.primitive.name == "name":
-        return {maker.params["name"]} | names_on(maker.invars[0], jaxpr)
-    if traits_of(maker).is_wrapper:
-        return names_on(maker.invars[place], jaxpr)
-    found = set()
-    for body in (one.jaxpr for one in bodies(maker) if place < len(one.jaxpr.outvars)):
-        inner = body.outvars[place]
-        found |= names_on(inner, body)
-        # A call may hand its operand back, for its own backward pass.
-        if len(body.invars) == len(maker.invars):
-            for own, operand in zip(body.invars, maker.invars, strict=True):
-                found |= names_on(operand, jaxpr) if own is inner else set()
-    return found
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -181,12 +158,12 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
 
 
 def is_float(atom: Atom) -> bool:
-    """Whether it can have a gradient."""
+    """Whether an atom is real or complex, and so can have a gradient."""
     dtype = getattr(atom.aval, "dtype", None)
     return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def narrowest_dtype(jaxpr: Jaxpr) -> str:
-    """The dtype that a program of the user's own computes in."""
+    """The 16-bit dtype in which a jaxpr computes anything, or else float32."""
     dtypes = dtypes_in(jaxpr)
     return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")

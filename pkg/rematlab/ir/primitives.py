@@ -61,6 +61,7 @@ class Traits:
         compiles_to_nothing: It speaks only to JAX's transformations.
         is_heavy: It costs much more to compute again than to read. Stored plans count on this.
         is_wrapper: JAX puts it between a saved value and the pullback.
+        is_filler: JAX makes with it the results that only another branch of a `cond` has.
         is_inlinable: It is a call with no say in its derivative or in what is saved.
         has_custom_rules: JAX may trace the user's function anew, in place of its body.
     """
@@ -73,6 +74,7 @@ class Traits:
     compiles_to_nothing: bool = False
     is_heavy: bool = False
     is_wrapper: bool = False
+    is_filler: bool = False
     is_inlinable: bool = False
     has_custom_rules: bool = False
 
@@ -104,7 +106,7 @@ _row("dynamic_slice", Kind.VIEW, axes.whole_axes("slice_sizes"), linear=slice(1)
 _row("split", Kind.VIEW, axes.all_but("axis"), linear=_ALL)
 _row("unstack", Kind.VIEW, axes.dropping("axis"), linear=_ALL)
 _row("get freeze", Kind.VIEW)
-_row("broadcast_in_dim", Kind.COPY, axes.broadcast, linear=_ALL)
+_row("broadcast_in_dim", Kind.COPY, axes.broadcast, linear=_ALL, is_filler=True)
 _row("tile", Kind.COPY, axes.tile, linear=_ALL)
 _row("rev", Kind.COPY, axes.all_but("dimensions"), linear=_ALL)
 _row("pad", Kind.COPY, axes.pad, linear=_ALL)
@@ -132,6 +134,7 @@ _row(
 )
 _row("bitcast_convert_type", Kind.OTHER, axes.leading)
 _row("iota", Kind.OTHER, axes.iota)
+_row("empty empty2", Kind.OTHER, is_filler=True)
 
 _row("reduce_sum", Kind.REDUCTION, axes.dropping("axes", Combine.SUM), linear=_ALL)
 _row("reduce_prod", Kind.REDUCTION, axes.dropping("axes", Combine.PRODUCT))
@@ -233,15 +236,15 @@ _row(
     """accum_grad_in_ref after_all all_gather_done all_gather_reduced_start all_gather_start
     all_to_all_done all_to_all_start broadcast_to call check composite compute_on compute_on_done
     create_linear create_token cudnn_fusion dynamic_update_slice_async_done
-    dynamic_update_slice_async_start empty empty2 empty_ref from_edtype linear_call
-    lu_pivots_to_permutation masked_load masked_swap new_ref pbroadcast pbroadcast_done
-    pbroadcast_dynamic pbroadcast_start pin pmax_scatter pmin_scatter ppermute_done ppermute_start
-    precv preduced program_order psum_done psum_invariant_start psum_start pxor ragged_all_to_all
-    raw_bits reciprocal reduce_scatter_done reduce_scatter_start reduced_vary_cast
-    reduced_vary_cast_p relayout remat_opt run_scoped run_state shard_alike stage tie to_edtype
-    unpin unreachable unreduced_pmax unreduced_pmin unreduced_psum_start
-    unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
-    with_memory_space_constraint xla_metadata_call xla_metadata_value zeros_like""",
+    dynamic_update_slice_async_start empty_ref from_edtype linear_call lu_pivots_to_permutation
+    masked_load masked_swap new_ref pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start
+    pin pmax_scatter pmin_scatter ppermute_done ppermute_start precv preduced program_order
+    psum_done psum_invariant_start psum_start pxor ragged_all_to_all raw_bits reciprocal
+    reduce_scatter_done reduce_scatter_start reduced_vary_cast reduced_vary_cast_p relayout
+    remat_opt run_scoped run_state shard_alike stage tie to_edtype unpin unreachable unreduced_pmax
+    unreduced_pmin unreduced_psum_start unreduced_reduce_scatter_start vary_unreduced_cast
+    vary_unreduced_cast_p with_memory_space_constraint xla_metadata_call xla_metadata_value
+    zeros_like""",
     Kind.OTHER,
 )
 

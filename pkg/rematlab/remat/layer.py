@@ -7,7 +7,8 @@ import jax
 from jax import lax
 from jax.extend.core import Var, jaxpr_as_fun
 
-from rematlab.ir.jaxprs import names_on, needed_inputs, pruned
+from rematlab.ir.checkpoint_names import names_on
+from rematlab.ir.jaxprs import needed_inputs, pruned
 from rematlab.remat.effects import print_count
 from rematlab.remat.rewrite import evaluated
 from rematlab.remat.trees import add, floats, with_floats, zero_sum

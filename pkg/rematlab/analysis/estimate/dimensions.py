@@ -26,7 +26,7 @@ Split = frozenset[MeshAxis]
 
 
 def parts(split: Split) -> int:
-    """Into how many parts a split divides."""
+    """The number of shards that these mesh axes make."""
     return math.prod(axis.size for axis in split)
 
 
@@ -59,7 +59,7 @@ class Dimension:
 
     @property
     def split(self) -> Split:
-        """It is final once all ties are made."""
+        """The mesh axes that divide it. They are final once all ties are made."""
         return self._root()._split or frozenset()
 
 

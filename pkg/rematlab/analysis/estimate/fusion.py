@@ -17,6 +17,7 @@ from rematlab.analysis.estimate.matmuls import matmul_of
 from rematlab.ir.primitives import TABLE, Effect, Kind, Traits
 
 _UNKNOWN = Traits(Kind.OPAQUE)
+# A tensor of at most this size is taken to cost nothing.
 SCALAR_BYTES = 64
 # A result with several readers is stored, if its sources are so many times its size.
 STORE_ABOVE = 1.6
@@ -56,6 +57,8 @@ class Fused(NamedTuple):
 
 
 class _Fuser:
+    """Goes through a graph's operations, and appends their kernels to `repeat`."""
+
     def __init__(self, graph: Graph, is_tpu: bool) -> None:
         self._mesh, self._is_tpu = graph.mesh, is_tpu
         self._values: dict[Tensor, _Value] = {}
@@ -64,7 +67,7 @@ class _Fuser:
         self.repeat = Repeat(1)
 
     def value(self, tensor: Tensor) -> _Value:
-        """One that no operation made is an argument or a constant."""
+        """Where a tensor is read from. One that no operation made is an argument or a constant."""
         if tensor not in self._values:
             self._values[tensor] = _stored(tensor)
         return self._values[tensor]
@@ -83,7 +86,7 @@ class _Fuser:
         return Kernel(list(sources), written, sum(sources.values()) + size, scope)
 
     def store(self, tensors: Iterable[Tensor], scope: str) -> None:
-        """Make sure that these are in memory. They are made together, in one kernel."""
+        """Put these tensors in memory, with one kernel for all that are not there yet."""
         pending = {self.value(one): one for one in tensors if self.value(one).buffer is None}
         buffers = [
             Buffer(one.bytes, one.on_host, is_constant=value.is_constant)
@@ -115,7 +118,7 @@ class _Fuser:
                 self.repeat.kernels.append(kernel)
 
     def _operation(self, operation: Operation) -> Kernel | None:
-        name, inputs, outputs, scope, _, flops = operation
+        name, inputs, outputs, scope, _, flops, _ = operation
         traits = TABLE.get(name, _UNKNOWN)
         kind = traits.kind
         if flops and (inputs or outputs):
@@ -148,7 +151,7 @@ class _Fuser:
         return None
 
     def _collective(self, operation: Operation, kind: Kind) -> Kernel:
-        name, inputs, outputs, scope, params, _ = operation
+        name, inputs, outputs, scope, params, *_ = operation
         self.store(inputs, scope)
         split = split_over(params.get("axes", params.get("axis_name")), self._mesh)
         size = max(sum(one.bytes for one in side) for side in (inputs, outputs))
@@ -189,7 +192,7 @@ class _Fuser:
         (before,), (after,) = operation.inputs, operation.outputs
         gathered, divided = before.split - after.split, after.split - before.split
         if gathered:
-            return self._gather(operation, gathered)
+            return self._all_gather(operation, gathered)
         sums = [one for one in self.value(before).unsummed if divided and divided <= one.split]
         if not sums:
             self._fuse(operation, is_view=True)
@@ -202,8 +205,8 @@ class _Fuser:
         scatter = Exchange(divided, before.bytes)
         return self._kernel(operation)._replace(bytes=0, exchanges=(scatter, rest))
 
-    def _gather(self, operation: Operation, split: Split) -> Kernel:
-        """A GPU gathers along a tensor's first axis. For another, it transposes the whole stack."""
+    def _all_gather(self, operation: Operation, split: Split) -> Kernel:
+        """An all-gather. Along any axis but the first, a GPU transposes the whole stack for it."""
         (before,), (after,) = operation.inputs, operation.outputs
         if not (self._is_tpu or before.shape[0].split & split):
             for stack, size in self.value(before).sources.items():
@@ -213,7 +216,7 @@ class _Fuser:
         return self._kernel(operation)._replace(bytes=0, exchanges=(Exchange(split, after.bytes),))
 
     def _update(self, operation: Operation, part: Tensor) -> Kernel | None:
-        """It writes `part` into its first operand."""
+        """A kernel that writes `part` into the operation's first operand."""
         whole = operation.inputs[0]
         if operation.name == "scatter-add" and self.value(whole).is_constant:
             self._scattered.update(operation.outputs)

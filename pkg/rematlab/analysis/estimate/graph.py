@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.sharding import NamedSharding
 
 from rematlab.analysis.estimate.dimensions import Dimension, Shape, Split, parts, placed, tie_along
+from rematlab.ir.axis_rules import AxisMap
 from rematlab.ir.flop_rules import Uncountable, branch_shares, trips
 from rematlab.ir.flops import equation_flops, matmul_flops
 from rematlab.ir.interpret import interpret
@@ -40,13 +41,18 @@ class Tensor:
 
     @functools.cached_property
     def bytes(self) -> int:
-        """On one device."""
+        """Its size on one device."""
         whole = math.ceil(math.prod(one.size for one in self.shape) * self.element_bytes)
         return whole // parts(self.split)
 
 
 class Operation(NamedTuple):
-    """A primitive. `flops` are those of the shapes in the jaxpr, before any split."""
+    """One primitive on its tensors.
+
+    Attributes:
+        flops: Of the shapes in the jaxpr, before any sharding.
+        axes: From the table of primitives. Left empty if neither sharding nor FLOPs need them.
+    """
 
     name: str
     inputs: list[Tensor]
@@ -54,6 +60,7 @@ class Operation(NamedTuple):
     scope: str
     params: Mapping[str, Any] = {}
     flops: float = 0
+    axes: Sequence[AxisMap] = ()
 
 
 class Carried(NamedTuple):
@@ -105,7 +112,7 @@ def _tie(first: Shape, second: Shape) -> None:
 
 
 def _flops_of_kernel(equation: JaxprEqn) -> float:
-    """Those of an equation that is not opened, with all that its jaxprs hold."""
+    """The FLOPs of an equation that is not opened, with all that its jaxprs hold."""
     name = equation.primitive.name
     if kind_of(equation) is Kind.CALLBACK and equation.outvars:
         raise Uncountable(f"cannot count the time that the step waits for its {name}")
@@ -113,12 +120,14 @@ def _flops_of_kernel(equation: JaxprEqn) -> float:
 
 
 def _trips_of_while(equation: JaxprEqn) -> float:
-    """A loop on scalars alone takes next to no time, however often it runs."""
+    """How often a `while` runs. One on scalars alone takes next to no time, and counts once."""
     has_tensors = any(getattr(atom.aval, "shape", ()) for atom in equation.invars)
     return trips(equation) if has_tensors else 1
 
 
 class _Builder:
+    """Interprets a jaxpr on Tensors, and appends its operations to `body`."""
+
     def __init__(self, is_split: bool, at_least: bool) -> None:
         self._is_split, self._at_least = is_split, at_least
         self.body: list[Operation | Loop] = []
@@ -154,12 +163,12 @@ class _Builder:
         if name in ("scan", "while"):
             return self._loop(equation, inputs, scope)
         if name == "cond" and (shares := branch_shares(equation)):
-            return self._in_turns(bodies, shares, inputs[1:], scope)
+            return self._branches(bodies, shares, inputs[1:], scope)
         if name == "cond":
             dearest = max(bodies, key=lambda one: (self._counted(matmul_flops, one), len(one.eqns)))
             return self.run(dearest, inputs[1:], scope)
         if name == "shard_map":
-            return self._per_device(equation, bodies[0], inputs, scope)
+            return self._shard_map(equation, bodies[0], inputs, scope)
         if name == "sharding_constraint" and self._is_split:
             sharding = params["sharding"]
             out = _placed(equation.outvars[0], sharding.spec, sharding.mesh)
@@ -170,14 +179,15 @@ class _Builder:
             return self.run(body, inputs, scope)
         flops = self._counted(_flops_of_kernel, equation)
         outputs = list(map(_tensor, equation.outvars))
+        axes = axis_maps(equation) if self._is_split or flops else []
         if self._is_split and traits.kind is not Kind.OPAQUE:
-            tie_along(axis_maps(equation), [x.shape for x in inputs], [x.shape for x in outputs])
-        return self._add(Operation(name, inputs, outputs, scope, params, flops))
+            tie_along(axes, [x.shape for x in inputs], [x.shape for x in outputs])
+        return self._add(Operation(name, inputs, outputs, scope, params, flops, axes))
 
-    def _in_turns(
+    def _branches(
         self, branches: Sequence[Jaxpr], shares: Sequence[float], inputs: list[Tensor], scope: str
     ) -> list[Tensor]:
-        """Each branch as a loop of less than one trip. The last one's results stand for all."""
+        """Add each branch as a loop of under one trip. The last one's results stand for all."""
         outer, results = self.body, []
         for branch, share in zip(branches, shares, strict=True):
             loop = Loop(share, scope)
@@ -191,10 +201,10 @@ class _Builder:
         _tie(before.shape, after.shape)
         return self._add(Operation(RESHARD, [before], [after], scope))[0]
 
-    def _per_device(
+    def _shard_map(
         self, equation: JaxprEqn, body: Jaxpr, inputs: list[Tensor], scope: str
     ) -> list[Tensor]:
-        """Inside a `shard_map`, the jaxpr's own shapes are those of one device."""
+        """Add a `shard_map`, in whose body the jaxpr's own shapes are those of one device."""
         params, inner = equation.params, []
         for given, atom, var, spec in zip(
             inputs, equation.invars, body.invars, params["in_specs"], strict=True
@@ -244,12 +254,15 @@ class _Builder:
 def graph_of(
     jaxpr: Jaxpr, shardings: Sequence[NamedSharding | None] = (), *, at_least: bool = False
 ) -> Graph:
-    """Raises Uncountable for a loop of unknown length, or an opaque kernel.
+    """The operations that one device runs for a jaxpr.
 
     Args:
         shardings: One for each argument, or None where its use is to tell. Without any, no tensor
             is split.
-        at_least: Count such a loop as one trip, and such a kernel as its memory traffic.
+        at_least: Count a loop of unknown length as one trip, and an opaque kernel as its traffic.
+
+    Raises:
+        Uncountable: For such a loop or kernel, unless `at_least`.
     """
     mesh = next((dict(one.mesh.shape) for one in shardings if one), {})
     inputs = list(map(_tensor, jaxpr.invars))

@@ -14,7 +14,7 @@ def _local_size(dimensions: Iterable[Dimension]) -> int:
 
 
 def matmul_of(operation: Operation) -> tuple[Matmul, Split]:
-    """One device's part, and the axes over which its results have to be summed."""
+    """One device's part of a matmul, and the mesh axes over which its results are summed."""
     # A kernel may have no operands, or write all its results into them.
     tensors = [*operation.inputs, *operation.outputs]
     lhs, out = tensors[0], (operation.outputs or tensors)[0]
@@ -27,11 +27,13 @@ def matmul_of(operation: Operation) -> tuple[Matmul, Split]:
         summed, is_cudnn = lhs.split - out.split, operation.name.startswith("dot_product_attention")
         flops = operation.flops / parts(out.split | summed)
         return Matmul(flops, lhs.element_bytes, is_cudnn=is_cudnn), summed
-    (summed_axes, _), (batch_axes, _) = operation.params["dimension_numbers"]
-    depth = [lhs.shape[axis] for axis in summed_axes]
+    rows, depth, columns = [], [], []
+    for (left, right), (result,), _, _ in operation.axes:
+        if left is not None and result is None:
+            depth.append(lhs.shape[left])
+        elif result is not None and None in (left, right):
+            (rows if right is None else columns).append(out.shape[result])
     summed = frozenset().union(*(one.split for one in depth)) - out.split
-    first_column = len(lhs.shape) - len(summed_axes)
-    sides = out.shape[len(batch_axes) : first_column], depth, out.shape[first_column:]
     flops = operation.flops / parts(out.split | summed)
-    rows, length, columns = map(_local_size, sides)
-    return Matmul(flops, lhs.element_bytes, rows, length, columns), summed
+    sizes = _local_size(rows), _local_size(depth), _local_size(columns)
+    return Matmul(flops, lhs.element_bytes, *sizes), summed

@@ -19,7 +19,7 @@ LAYER_KERNELS = 400
 
 
 class Peak(NamedTuple):
-    """Bytes for one device, in one kind of memory."""
+    """The peak of one device, in device memory or in host memory."""
 
     argument_bytes: int
     temp_bytes: int
@@ -30,7 +30,7 @@ class Peak(NamedTuple):
 
 
 def _kernels(repeat: Repeat) -> Iterator[Kernel]:
-    """Those of its own trip, and not of the loops in it."""
+    """The kernels of a loop's body, without those of the loops in it."""
     return (one for one in repeat.kernels if isinstance(one, Kernel))
 
 
@@ -80,7 +80,7 @@ def _loops(repeat: Repeat) -> Iterator[Repeat]:
 
 
 def _within_a_trip(program: Repeat, *, unrolled_too: bool) -> set[Buffer]:
-    """What a loop's kernels write, and no loop hands on."""
+    """The buffers that a loop's kernels write, and that no loop carries or stacks."""
     loops = list(_loops(program))
     counted = (loop for loop in loops if unrolled_too or not _is_unrolled(loop))
     written = {buffer for loop in counted for one in _kernels(loop) for buffer in one.writes}
@@ -88,7 +88,7 @@ def _within_a_trip(program: Repeat, *, unrolled_too: bool) -> set[Buffer]:
 
 
 def peak(fused: Fused, *, on_host: bool = False) -> Peak:
-    """In the device's memory, or in its host's."""
+    """The most that a program holds at once in the device's memory, or in its host's."""
     spans = {one: span for one, span in _lifetimes(fused).items() if one.on_host == on_host}
     passing = _within_a_trip(fused.program, unrolled_too=on_host)
     moments = max((last for _, last in spans.values()), default=0) + 1

@@ -23,14 +23,14 @@ class Launch(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Among which devices bytes are exchanged: in an all-to-all, or else around a ring."""
+    """The devices of a collective, and whether it is an all-to-all or goes around a ring."""
 
     split: Split
     is_all_to_all: bool = False
 
 
 class Work(NamedTuple):
-    """What runs `times` in a row. Transfers can overlap only the compute of the same trip.
+    """The work of a loop of `times` trips. Transfers overlap only the compute of their own trip.
 
     Attributes:
         launches: How often each kernel runs in one trip.
@@ -61,7 +61,7 @@ def _launch(kernel: Kernel) -> Launch | None:
 
 
 def work_of(repeat: Repeat) -> Work:
-    """Like kernels are counted together."""
+    """The work of a program or a loop, with equal kernels counted together."""
     kernels = [one for one in repeat.kernels if isinstance(one, Kernel)]
     exchanged: dict[Route, float] = {}
     for one in (one for kernel in kernels for one in kernel.exchanges):

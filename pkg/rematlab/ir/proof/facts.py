@@ -107,7 +107,7 @@ def common_order(orders: Iterable[Order]) -> Order:
 
 
 def added(facts: Iterable[Fact]) -> Fact:
-    """Of a sum of these values, or of a choice among them. It leaves the order open."""
+    """What holds of a sum of these values, or of a choice among them, whatever their order."""
     facts = list(facts)
     powers = {fact.power for fact in facts} - {None}
     require(len(powers) <= 1 and all(fact.is_data for fact in facts))

@@ -36,7 +36,7 @@ RANDOM_REMEDY = "would draw other random numbers; `rematlab.dropout` draws the s
 
 
 class Unproven(Exception):
-    """The message says which operation may mix the parts."""
+    """Work cannot be shown to split along an axis. The message names the operation in the way."""
 
 
 def _where(equation: JaxprEqn) -> str:
@@ -96,7 +96,7 @@ def _of_gradient(fact: Fact, axis: Axis | None) -> Fact:
 
 
 def _across_trips(fact: Fact) -> Fact:
-    """Of a scan's stacked operand or result. No two trips share a sort or its labels."""
+    """What holds of a scan's stacked value. No two trips share a sort or its labels."""
     require(not isinstance(fact.order, Sorted) and not fact.pointer)
     return fact._replace(labels=None, counts=None)
 

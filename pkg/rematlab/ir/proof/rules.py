@@ -193,7 +193,7 @@ def _choice(op: Operation) -> list[Fact]:
 
 
 def _sort(op: Operation) -> list[Fact]:
-    """Along the axis, all operands take a new order. Sorting by a permutation undoes that."""
+    """A sort along the axis gives all operands a new order. One by a permutation undoes that."""
     key, axis = op.facts[0], op.axes[0]
     if not axis or axis.place != op.equation.params["dimension"]:
         return _row_by_row(op)

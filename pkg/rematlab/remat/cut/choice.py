@@ -1,4 +1,4 @@
-"""Gives a segment the `jax.checkpoint` that a stack's block would get."""
+"""Puts a segment under the `jax.checkpoint` that saves or offloads what its choice names."""
 
 from collections.abc import Callable
 

@@ -73,7 +73,7 @@ def _run_segment(graph: Graph, part: Jaxpr, choice: Choice, values: Values) -> N
 def _run_group(
     graph: Graph, plan: Plan, segments: Sequence[Segment], end: int, values: Values
 ) -> None:
-    """Run segments of which the forward pass keeps the first input only."""
+    """Run a group of segments under one more checkpoint, which keeps only the group's inputs."""
     part = graph.part(segments[0].piece, end)
 
     def group(*inputs: jax.Array) -> list[jax.Array]:

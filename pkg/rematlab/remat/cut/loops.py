@@ -1,4 +1,4 @@
-"""Runs a user's scan anew, with its steps in the place of a stack's layers."""
+"""Runs a user's scan under a plan, which treats its steps as layers."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""From a plan to the segments of one function."""
+"""Turns a plan into the segments of one function."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ MAX_RANGES = 16
 
 
 def keeps_all(plan: Plan) -> bool:
-    """Whether it is the policy `none`, under any name."""
+    """Whether a plan is the policy `none`, under any name."""
     return plan == Plan(name=plan.name, save=KEEP_ALL.save)
 
 
@@ -63,7 +63,7 @@ def _of_loop(plan: Plan, piece: int, length: int) -> Iterator[Segment]:
 
 
 def _by_blocks(plan: Plan, graph: Graph) -> Iterator[Segment]:
-    """Blocks take the place of a stack's layers, and a block that is a loop is one more stack."""
+    """The segments under a plan for layers: each block is a layer, and a scan is its own stack."""
     starts = graph.blocks[:-1]
     loops = {a for a, b in itertools.pairwise(graph.blocks) if a in graph.loops and b == a + 1}
     alone = loops | graph.fixed
