@@ -10,7 +10,6 @@ from rematlab.analysis.compiler import compile_traced
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Source, load_config
-from rematlab.turns import SharedState
 
 LARGE = 2048
 
@@ -31,12 +30,12 @@ def cell_of(**values: object) -> Cell:
 
 def ours(cell: Cell) -> Contender:
     """The step that the grid would measure for this cell."""
-    program = WorkloadStep(cell)
-    compiled = compile_traced(program.traced)
-    shared = SharedState([compiled.runnable()], *program.inputs())
+    step = WorkloadStep(cell)
+    compiled, (state, batch) = step.compiled, step.inputs()
 
     def run() -> None:
-        jax.block_until_ready(shared.runs[0]())
+        nonlocal state
+        state, _ = jax.block_until_ready(compiled.runnable()(state, batch))
 
     name = f"{cell.kernels} {cell.plan.name}"
     return Contender(name, run, compiled.temp_bytes, compiled.peak_bytes)

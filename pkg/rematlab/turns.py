@@ -1,12 +1,14 @@
-"""Times functions in turns, so that the machine's drift falls on all alike."""
+"""Runs steps again and again, and times them in turns, so that drift falls on all alike."""
 
 import contextlib
 import functools
+import itertools
 import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +16,14 @@ import numpy as np
 
 from rematlab import ranks
 from rematlab.remat.cut.objects import NnxObjects
+from rematlab.upstream.host_memory import in_memory_of
 from rematlab.workload import Tree
 
 Run = Callable[[], object]
 """Does some work once, and gives what must be waited for."""
 Prepare = Callable[[int], object]
 """Is called, untimed, with the index of the run that comes next."""
-
-
-class Runnable(NamedTuple):
-    """A step, and a function that makes new arguments for it.
-
-    A Workload's step is compiled, and takes a state and a batch. A user's own is only jitted.
-    """
-
-    step: Callable[..., Tree]
-    inputs: Callable[[], tuple[Tree, ...]]
+Inputs = tuple[Tree, ...]
 
 
 def turns(
@@ -60,7 +54,7 @@ def in_turns(
     *,
     before_each: Prepare | None = None,
 ) -> np.ndarray:
-    """Seconds as `[turn, run]`.
+    """Time the runs for some turns. Returns seconds as `[turn, run]`.
 
     Args:
         least_turns: It takes so many turns in any case.
@@ -74,92 +68,97 @@ def in_turns(
     return np.array(taken)
 
 
-def _moved(leaf: jax.Array, to: jax.sharding.Sharding) -> jax.Array:
-    """An array in the kind of memory that a sharding names."""
-    if leaf.sharding.memory_kind == to.memory_kind:
-        return leaf
-    # JAX 0.12's CPU backend cannot copy what a step left in pinned memory, but NumPy can read it.
-    through_numpy = jax.default_backend() == "cpu" and leaf.is_fully_addressable
-    return jax.device_put(np.array(leaf) if through_numpy else leaf, to)
-
-
-class SharedState:
-    """One state and batch for the compiled steps of several plans, so that all fit the device.
-
-    Attributes:
-        runs: For each step, a function that takes it once. Call `prepare` before it.
-        losses: The latest loss of each step.
-    """
-
-    def __init__(self, steps: Sequence[jax.stages.Compiled], state: Tree, batch: Tree) -> None:
-        self._steps, self._state, self._batch = steps, state, batch
-        self._placements = [jax.tree.leaves(step.output_shardings[0]) for step in steps]
-        self.runs = [functools.partial(self._run, index) for index in range(len(steps))]
-        self.losses: dict[int, jax.Array] = {}
-
-    def prepare(self, index: int) -> None:
-        """Move the state to where this step keeps it, which is the host for a streamed plan."""
-        leaves = jax.tree.leaves(self._state)
-        moved = [_moved(leaf, to) for leaf, to in zip(leaves, self._placements[index], strict=True)]
-        # A prebuilt step takes flat lists, and a traced one the state's own tree.
-        inputs = jax.block_until_ready([*moved, *jax.tree.leaves(self._batch)])
-        (self._state, self._batch), _ = jax.tree.unflatten(self._steps[index].in_tree, inputs)
-
-    def _run(self, index: int) -> Tree:
-        self._state, metrics = self._steps[index](self._state, self._batch)
-        self.losses[index] = metrics["loss"]
-        return self._state, metrics
-
-
-def _is_used_up(leaf: object) -> bool:
+def _is_donated(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
-class SharedArguments:
-    """What `SharedState` is for steps of the user's own, which may take and return anything.
+@dataclass(frozen=True)
+class Runnable:
+    """A jitted step, which may take and return anything, and a function that makes its arguments.
 
-    Each donated array is replaced by the next result of its shape and dtype, as JAX pairs them.
+    Attributes:
+        is_compiled: If it is not, its first call may compile.
     """
 
-    def __init__(self, steps: Sequence[Callable[..., Tree]], args: Tree, kwargs: Tree) -> None:
-        self._steps, self._arguments, self._results = steps, (args, kwargs), None
-        self._objects = NnxObjects(self._arguments).objects
-        self.runs = [functools.partial(self._run, index) for index in range(len(steps))]
-        self.losses: dict[int, jax.Array] = {}
+    step: Callable[..., Tree]
+    inputs: Callable[[], Inputs]
+    is_compiled: ClassVar[bool] = False
 
-    def prepare(self, index: int) -> None:
-        """Replace what the last step used up, and drop the rest of its results."""
+    def next_inputs(self, inputs: Inputs, results: Tree) -> Inputs:
+        """Its arguments, after a step on `inputs` gave `results`. Those are None at first.
+
+        Each donated array is replaced by the next result of its shape and dtype, as JAX pairs them.
+        """
         spare = defaultdict(list)
-        for result in reversed(jax.tree.leaves(self._results)):
+        for result in reversed(jax.tree.leaves(results)):
             spare[result.shape, result.dtype].append(result)
-        self._results = None
 
         def renewed(leaf: Tree) -> Tree:
-            if not _is_used_up(leaf):
+            if not _is_donated(leaf):
                 return leaf
             alike = spare[leaf.shape, leaf.dtype]
             new = alike.pop() if alike else jnp.zeros(leaf.shape, leaf.dtype)
             is_in_place = new.sharding.is_equivalent_to(leaf.sharding, leaf.ndim)
             return new if is_in_place else jax.device_put(new, leaf.sharding)
 
-        if any(map(_is_used_up, jax.tree.leaves(self._arguments))):
-            self._arguments = jax.block_until_ready(jax.tree.map(renewed, self._arguments))
-            self._objects = NnxObjects(self._arguments).objects
+        has_donated = any(map(_is_donated, jax.tree.leaves(inputs)))
+        return jax.tree.map(renewed, inputs) if has_donated else inputs
+
+    def loss(self, results: Tree) -> jax.Array | None:
+        """The loss among a step's results, if it is known which that is."""
+        return None
+
+
+class CompiledTrainStep(Runnable):
+    """Our own step, from a state and a batch to a new state and metrics."""
+
+    step: jax.stages.Compiled
+    is_compiled = True
+
+    @functools.cached_property
+    def _state_shardings(self) -> list[jax.sharding.Sharding]:
+        return jax.tree.leaves(self.step.output_shardings[0])
+
+    def next_inputs(self, inputs: Inputs, results: Tree) -> Inputs:
+        """The latest state, moved to where this step keeps it: the host, for a streamed plan."""
+        state, batch = inputs if results is None else (results[0], inputs[1])
+        pairs = zip(self._state_shardings, jax.tree.leaves(state), strict=True)
+        leaves = [*itertools.starmap(in_memory_of, pairs), *jax.tree.leaves(batch)]
+        # A prebuilt step takes flat lists, and a traced one the state's own tree.
+        return jax.tree.unflatten(self.step.in_tree, leaves)[0]
+
+    def loss(self, results: Tree) -> jax.Array:
+        return results[1]["loss"]
+
+
+class SharedInputs:
+    """One set of arguments for the steps of several plans, so that all fit the device together.
+
+    Attributes:
+        runs: For each step, a function that takes it once. Call `prepare` before each run.
+        losses: The latest loss of each step.
+    """
+
+    def __init__(self, steps: Sequence[Runnable], inputs: Inputs) -> None:
+        self._steps, self._inputs, self._results = steps, inputs, None
+        self.runs = [functools.partial(self._run, index) for index in range(len(steps))]
+        self.losses: dict[int, jax.Array | None] = {}
+
+    def prepare(self, index: int) -> None:
+        """Ready the arguments for this step, and drop the rest of the last step's results."""
+        inputs = self._steps[index].next_inputs(self._inputs, self._results)
+        self._inputs, self._results = jax.block_until_ready(inputs), None
 
     def _run(self, index: int) -> Tree:
-        args, kwargs = self._arguments
-        self._results = self._steps[index](*args, **kwargs)
+        self._results = self._steps[index].step(*self._inputs)
+        self.losses[index] = self._steps[index].loss(self._results)
         # A step that only updates NNX objects returns nothing to wait for.
-        return jax.tree.leaves(self._results) or self._objects
+        return jax.tree.leaves(self._results) or NnxObjects(self._inputs).objects
 
 
-def sharing_inputs(ready: Sequence[Runnable]) -> SharedState | SharedArguments:
-    """The steps of one scenario, on the inputs of the first."""
-    steps = [one.step for one in ready]
-    compiled = [step for step in steps if isinstance(step, jax.stages.Compiled)]
-    if compiled:
-        return SharedState(compiled, *ready[0].inputs())
-    return SharedArguments(steps, ready[0].inputs(), {})
+def sharing_inputs(steps: Sequence[Runnable]) -> SharedInputs:
+    """Ready one step under several plans for timing, on new arguments from the first."""
+    return SharedInputs(steps, steps[0].inputs())
 
 
 MIN_TURNS = 5
@@ -167,7 +166,7 @@ MIN_TURNS = 5
 
 @contextlib.contextmanager
 def own_work() -> Iterator[None]:
-    """Our own copies and made-up values are not what the user's guards are there to catch."""
+    """Turn off the user's guards against transfers and NaNs, for our own copies and test values."""
     with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
         yield
 

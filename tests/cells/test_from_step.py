@@ -13,7 +13,7 @@ from rematlab.cells.steps import step_of
 from rematlab.measure.gradients import check_gradients
 from rematlab.planner import planning
 from rematlab.remat.cut import checkpoint as checkpoint_module
-from rematlab.turns import SharedArguments
+from rematlab.turns import Runnable, sharing_inputs
 from tests import helpers
 from tests.helpers import peak_of
 
@@ -155,7 +155,7 @@ def test_a_step_without_checkpoint_is_measured_under_none_and_not_called_checked
 
 def test_steps_in_turns_pass_on_what_they_donate():
     steps = [jax.jit(lambda x, y, n=n: (x.sum(), x + n * y), donate_argnums=0) for n in (1, 10)]
-    shared = SharedArguments(steps, (jnp.zeros(3), jnp.ones(3)), {})
+    shared = sharing_inputs([Runnable(step, lambda: (jnp.zeros(3), jnp.ones(3))) for step in steps])
     for index in (0, 1, 1, 0):
         shared.prepare(index)
         total, _ = shared.runs[index]()

@@ -4,7 +4,7 @@ import pytest
 
 from rematlab.kernels import lean
 from rematlab.measure.gradients import TOLERANCE, check_gradients, fault_in
-from rematlab.measure.leaves import by_layer, differences
+from rematlab.measure.references.leaves import by_layer, differences
 from rematlab.measure.references.check import Errors
 from tests.helpers import TINY, cell
 

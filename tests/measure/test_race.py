@@ -8,7 +8,7 @@ import pytest
 from rematlab.analysis.compiler import compile_traced
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.measure import timing
-from rematlab.turns import SharedState, in_turns, turns
+from rematlab.turns import CompiledTrainStep, in_turns, sharing_inputs, turns
 from tests.helpers import cell, distance
 
 
@@ -54,8 +54,8 @@ def test_plans_train_one_state_between_them_and_no_second_one_is_held(optimizer)
         return sum(x.shape == (5, 24, 24) and not x.is_deleted() for x in jax.live_arrays())
 
     before = weights_held()
-    shared = SharedState(steps, *programs[0].inputs())
+    shared = sharing_inputs([CompiledTrainStep(step, programs[0].inputs) for step in steps])
     one_state = weights_held() - before
     in_turns(shared.runs, 2, before_each=shared.prepare)
     assert 0 < weights_held() - before <= one_state
-    assert distance(shared._state.params, expected) < 1e-4
+    assert distance(shared._results[0].params, expected) < 1e-4

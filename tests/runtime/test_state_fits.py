@@ -15,7 +15,7 @@ from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.loop import checkpoints, fit
 from rematlab.train import first_state
-from rematlab.turns import SharedState, in_turns
+from rematlab.turns import CompiledTrainStep, in_turns, sharing_inputs
 from tests.cells.test_targets import need
 from tests.helpers import cell, flat
 
@@ -137,7 +137,8 @@ def test_making_the_state_needs_no_more_of_an_h100_than_the_step(model, policy, 
 def test_a_race_charges_nobody_for_moving_the_state(monkeypatch):
     steps, batch = [step_of(plan) for plan in ("streamed", "full")], jnp.ones((2, WIDTH))
     compiled = [compile_traced(step.trace(batch)).runnable() for step in steps]
-    shared = SharedState(compiled, steps[0].init().replace(tx=None), batch)
+    inputs = steps[0].init().replace(tx=None), batch
+    shared = sharing_inputs([CompiledTrainStep(step, lambda: inputs) for step in compiled])
     clock, real = [0], jax.device_put
 
     def slow_put(*args):

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from rematlab.upstream.tracebacks import call_stack
+
 # Code in these packages is not the user's. A model from any other library is.
 _FRAMEWORKS = {"jax", "jaxlib", "flax", "equinox", "haiku", "optax", "chex", "einops", "jaxtyping"}
 _OURS = Path(__file__).parents[1]
@@ -29,7 +31,7 @@ class Frame(NamedTuple):
 
     @property
     def is_users(self) -> bool:
-        """Whether it is from a file of the user's."""
+        """Whether the function is in a file of the user's."""
         return is_users(self.code.co_filename)
 
 
@@ -49,11 +51,9 @@ def frames_of(equation: JaxprEqn) -> tuple[Frame, ...]:
 
     They start at the function whose trace holds the equation.
     """
-    if (traceback := equation.source_info.traceback) is None:
-        return ()
     # A plan that recomputes traces the function apart, so its callers are left out under any plan.
     inner = itertools.takewhile(
-        lambda frame: frame.code.co_filename != _CHECKPOINT, map(Frame, *traceback.raw_frames())
+        lambda frame: frame.code.co_filename != _CHECKPOINT, map(Frame, *call_stack(equation))
     )
     return tuple(one for one in inner if one.is_users or _is_layer(one.code))[::-1]
 
@@ -64,8 +64,7 @@ def _is_layer(code: CodeType) -> bool:
 
 def stack_of(equation: JaxprEqn) -> list[CodeType]:
     """All the functions that were running, whoever wrote them, outermost first."""
-    traceback = equation.source_info.traceback
-    return traceback.raw_frames()[0][::-1] if traceback else []
+    return call_stack(equation)[0][::-1]
 
 
 def name_of(code: CodeType) -> str:
@@ -74,7 +73,7 @@ def name_of(code: CodeType) -> str:
 
 
 def module_of(frames: Sequence[Frame], scope: str) -> str:
-    """A path such as `UNet/Block_2/Conv_0`.
+    """The module that made an equation, as a path such as `UNet/Block_2/Conv_0`.
 
     Linen and Haiku name their modules in the scope. Otherwise the path is of the running functions,
     from the outermost module on.

@@ -1,4 +1,4 @@
-"""`rematlab.inspect`: the memory, FLOPs and saved tensors of a model, or any jittable function."""
+"""`rematlab.inspect`: its result, and how that is found for any jittable function."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -75,7 +75,7 @@ class Inspection(Shown):
         return self._shown
 
 
-def _parts(compiled: Compiled, gradient_bytes: int, saved: list[Row], devices: int) -> Table:
+def _memory_table(compiled: Compiled, gradient_bytes: int, saved: list[Row], devices: int) -> Table:
     counted = "counted" + (f", on all {count_of(devices, 'device')}" if devices > 1 else "")
     parts: list[tuple[str, int | None, str]] = []
     if stats := compiled.stats:
@@ -122,17 +122,18 @@ def inspect_function(
     target: str | dict[str, Any],
     budget: int | None,
 ) -> Inspection:
+    """What `rematlab.inspect` returns for a function. See there for the arguments."""
     hardware = resolve_target(target)
     if hardware and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(shapes)):
         raise InputError("shapes: holds no array to place on the target. Pass at least one")
-    attempt = Call.of(function, shapes, hardware).under(_plan_for(function, shapes, target))
+    step = Call.of(function, shapes, hardware).under(_plan_for(function, shapes, target))
     with heartbeat("compiling"):
-        compiled, reading = compile_traced(attempt.traced), StepReading(attempt.traced)
-    devices, kind = attempt.placement.devices, (hardware or jax.local_devices()[0]).device_kind
+        compiled, reading = compile_traced(step.traced), StepReading(step.traced)
+    devices, kind = step.devices, (hardware or jax.local_devices()[0]).device_kind
     budget = budget or getattr(function, "budget_bytes", None) or device_capacity(hardware, devices)
     saved = [{k: v for k, v in row.items() if k != "count"} for row in reading.forward.saved()]
     # What `checkpoint` recomputes is no longer there to be wrapped.
-    wraps: list[Wrap] = [] if attempt.graphs else reading.wraps(compiled.temp_bytes, devices)
+    wraps: list[Wrap] = [] if step.graphs else reading.wraps(compiled.temp_bytes, devices)
     warnings = reading.donation_warnings()
     if compiled.stats and Module(compiled.hlo_text()).rematerialized:
         warnings.append(XLA_RECOMPUTES)
@@ -141,8 +142,8 @@ def inspect_function(
         f"Peak on one {kind}: {format_bytes(compiled.peak_bytes)}, from the compiler. "
         f"It {'fits' if compiled.fits(budget) else 'does not fit'} in {format_bytes(budget)}.\n"
         f"Matmuls: {flops}",
-        _parts(compiled, reading.forward.gradient_bytes, saved, devices),
-        *advice_blocks(saved, None if attempt.graphs else wraps, compiled.temp_bytes, devices),
+        _memory_table(compiled, reading.forward.gradient_bytes, saved, devices),
+        *advice_blocks(saved, None if step.graphs else wraps, compiled.temp_bytes, devices),
         *tensor_blocks(
             f"Saved for the backward pass: {format_bytes(sum(one['bytes'] for one in saved))}",
             saved,

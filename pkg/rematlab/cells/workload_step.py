@@ -23,7 +23,7 @@ from rematlab.train.mesh import Devices
 from rematlab.train.optimizer import optimizer_of, with_optimizer
 from rematlab.train.state import TrainState
 from rematlab.train.step import make_step
-from rematlab.turns import Runnable
+from rematlab.turns import CompiledTrainStep
 from rematlab.workload import Tree, Workload
 
 
@@ -78,8 +78,8 @@ class WorkloadStep(CellStep):
             return self
         return WorkloadStep(self.cell.replace(plan=plan), self.model, devices=self._devices)
 
-    def runnable(self, compiled: Compiled) -> Runnable:
-        return Runnable(compiled.runnable(), self.inputs)
+    def runnable(self, compiled: Compiled) -> CompiledTrainStep:
+        return CompiledTrainStep(compiled.runnable(), self.inputs)
 
     def estimated_s(self, compiled: Compiled) -> float | None:
         cell = self.computed_cell

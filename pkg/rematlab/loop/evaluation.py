@@ -60,7 +60,7 @@ class Evaluation:
 
     def __init__(
         self,
-        program: WorkloadStep,
+        step: WorkloadStep,
         workload: Workload,
         metrics: Mapping[str, Metric],
         has_ema: bool,
@@ -70,7 +70,7 @@ class Evaluation:
                 "metrics: this workload has no `logits` to compute them from. Add that"
             )
         workload = loopable(workload)
-        cell, self._mesh = program.cell, program.train_step.batch_sharding.mesh
+        cell, self._mesh = step.cell, step.train_step.batch_sharding.mesh
         stacks = tuple(
             dataclasses.replace(s, block=with_chunks(s.block, cell.plan.mlp_chunks))
             for s in workload.stacks

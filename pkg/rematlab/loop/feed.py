@@ -32,15 +32,15 @@ def prefetched(make: Callable[[int], Tree], numbers: range) -> Iterator[Tree]:
 class Feed:
     """Batches in the step's shapes. Without data they are the workload's own samples."""
 
-    def __init__(self, program: WorkloadStep, data: Data | None, seed: int) -> None:
-        size, self._sharding = program.cell.batch_size, program.train_step.batch_sharding
-        self._data, self._shapes = data, program.batch_shapes(size)
+    def __init__(self, step: WorkloadStep, data: Data | None, seed: int) -> None:
+        size, self._sharding = step.cell.batch_size, step.train_step.batch_sharding
+        self._data, self._shapes = data, step.batch_shapes(size)
         parts = self._sharding.addressable_devices_indices_map((size,)).values()
         own = [range(size)[part[0]] for part in parts if part]
         self._rows = range(min(rows.start for rows in own), max(rows.stop for rows in own))
-        sample: Any = program.workload.sample_batch
+        sample: Any = step.workload.sample_batch
         self._sample = jax.jit(
-            lambda step: sample(jax.random.fold_in(jax.random.key(np.uint32(seed)), step), size),
+            lambda count: sample(jax.random.fold_in(jax.random.key(np.uint32(seed)), count), size),
             out_shardings=self._sharding,
         )
         if data:
@@ -51,8 +51,8 @@ class Feed:
                     f"data: text gives the model {', '.join(given)}, each of seq_len, and its "
                     "sample_batch has other entries. Use a model of text, or `data: synthetic`"
                 )
-            if isinstance(program.cell.model, UserModel):
-                check_vocabulary(program.traced.jaxpr.jaxpr, self._shapes, data.largest_id)
+            if isinstance(step.cell.model, UserModel):
+                check_vocabulary(step.traced.jaxpr.jaxpr, self._shapes, data.largest_id)
 
     def _placed(self, examples: Sequence[Batch]) -> Tree:
         return {

@@ -118,34 +118,34 @@ def step_of(config: TrainConfig, run: Path, say: Callable[[str], None]) -> Workl
     return WorkloadStep(cell, workload)
 
 
-def random_state(config: TrainConfig, program: WorkloadStep) -> TrainState:
+def random_state(config: TrainConfig, step: WorkloadStep) -> TrainState:
     """At step 0, with the weights that the seed draws."""
-    return program.train_step.init(config.training.seed).replace(tx=None)
+    return step.train_step.init(config.training.seed).replace(tx=None)
 
 
 def _first_with_adapters(
-    config: TrainConfig, step: Step, say: Callable[[str], None]
+    config: TrainConfig, train_step: Step, say: Callable[[str], None]
 ) -> tuple[TrainState, Base]:
     seed, base, path = config.training.seed, base_of(config), checkpoint_of(config)
     if path and Base.of_checkpoint(checkpoints.read_notes(path)):
-        adapters = checkpoints.restore(path, {"params": floats(step.state_shapes.params)})["params"]
+        adapters = checkpoints.restore(path, {"params": floats(train_step.state_shapes.params)})["params"]
         name_unused(path, adapters, say)
     else:
-        adapters = first_adapters(step, seed)
-    params, base = with_base(base, step, adapters, say)
-    return step.adopt(params, seed).replace(tx=None), base
+        adapters = first_adapters(train_step, seed)
+    params, base = with_base(base, train_step, adapters, say)
+    return train_step.adopt(params, seed).replace(tx=None), base
 
 
 def first_state(
-    config: TrainConfig, program: WorkloadStep, say: Callable[[str], None]
+    config: TrainConfig, step: WorkloadStep, say: Callable[[str], None]
 ) -> tuple[TrainState, Base | None]:
     """At step 0, with random weights or those that `init` names; and the base of any adapters."""
-    init, shapes = config.training.init, program.train_step.state_shapes.params
+    init, shapes = config.training.init, step.train_step.state_shapes.params
     with located("init"):
         if has_adapters(config.cell):
             if not init:
                 say("init: is not given, so the adapters are trained on frozen random weights.")
-            return _first_with_adapters(config, program.train_step, say)
+            return _first_with_adapters(config, step.train_step, say)
         if is_hub_model(init):
             if isinstance(config.cell.model, UserModel):
                 raise InputError("hf: weights fit no model of your own. Load them in its `init`")
@@ -156,24 +156,24 @@ def first_state(
             params = upgrade.restore(
                 path,
                 {"params": shapes},
-                lambda: {"params": random_state(config, program).params},
+                lambda: {"params": random_state(config, step).params},
                 say,
             )["params"]
             # Of version 1, which names its weights otherwise, the upgrade has said so.
             if checkpoints.read_notes(path)["version"] > 1:
                 name_unused(path, shapes, say)
         else:
-            return random_state(config, program), None
-    return program.train_step.adopt(params, config.training.seed).replace(tx=None), None
+            return random_state(config, step), None
+    return step.train_step.adopt(params, config.training.seed).replace(tx=None), None
 
 
 def resumed_state(
-    config: TrainConfig, program: WorkloadStep, path: Path, say: Callable[[str], None]
+    config: TrainConfig, step: WorkloadStep, path: Path, say: Callable[[str], None]
 ) -> tuple[TrainState, Base | None]:
     """The state in one of the run's own checkpoints, and the base of any adapters."""
-    shapes, base = program.train_step.state_shapes, Base.of_checkpoint(checkpoints.read_notes(path))
+    shapes, base = step.train_step.state_shapes, Base.of_checkpoint(checkpoints.read_notes(path))
     if base is None:
-        return upgrade.restore(path, shapes, lambda: random_state(config, program), say), None
+        return upgrade.restore(path, shapes, lambda: random_state(config, step), say), None
     if config.training.init != base.init or base.has_moved:
         # The weights may have moved, but must be the same.
         with located("init"):
@@ -182,7 +182,7 @@ def resumed_state(
                 raise InputError(f"these adapters were trained on {base.source}. Set it back")
         base = base._replace(source=moved.source, init=moved.init)
     state = checkpoints.restore(path, trained_part(shapes))
-    params, base = with_base(base, program.train_step, state.params)
+    params, base = with_base(base, step.train_step, state.params)
     return state.replace(params=params), base
 
 

@@ -66,7 +66,7 @@ def _own_peak_bytes(cell: Cell, ready: Runnable) -> int | None:
     step, devices = ready.step, jax.local_devices()[: cell.devices]
     if devices[0].platform != "cpu":
         return _allocator_peak_bytes(devices, ready)
-    if not isinstance(step, jax.stages.Compiled):
+    if not ready.is_compiled:
         # The first call compiles, which takes memory too.
         inputs = ready.inputs()
         _finished(step(*inputs), inputs)

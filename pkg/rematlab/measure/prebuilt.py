@@ -13,7 +13,7 @@ from jax.stages import Compiled, Lowered
 
 from rematlab.runtime import host
 from rematlab.runtime.files import replacing
-from rematlab.turns import Runnable
+from rematlab.turns import CompiledTrainStep
 from rematlab.workload import Tree
 
 
@@ -78,7 +78,7 @@ def save(path: Path, init: Lowered, sample: Lowered, step: Compiled) -> None:
     _write(path, pickle.dumps((*makers, code, *leaves, list(step.out_info[1]))))
 
 
-def load(path: Path, devices: int) -> Runnable | None:
+def load(path: Path, devices: int) -> CompiledTrainStep | None:
     """The step, which takes state and batch as flat lists; None for a missing or damaged file."""
     if (content := _read(path)) is None:
         return None
@@ -95,4 +95,4 @@ def load(path: Path, devices: int) -> Runnable | None:
         return jax.block_until_ready((init(np.uint32(0)), sample()))
 
     metrics = dict.fromkeys(saved.metrics, 0)
-    return Runnable(loaded(saved.step, (state, batch), (state, metrics)), inputs)
+    return CompiledTrainStep(loaded(saved.step, (state, batch), (state, metrics)), inputs)

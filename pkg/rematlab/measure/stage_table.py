@@ -109,7 +109,7 @@ CHECK = Stage(
     record="check{code}.parquet",
     waits_for=("plan", "compile"),
     sources=(
-        *(f"measure/{name}.py" for name in ("gradients", "leaves", "memory", "references/*")),
+        *(f"measure/{name}.py" for name in ("gradients", "memory", "references/*")),
         "measure/stages/check.py",
     ),
     per_scenario=True,

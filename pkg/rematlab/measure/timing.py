@@ -15,7 +15,7 @@ from rematlab.results.ratio import log_ratio
 from rematlab.runtime import host, process
 from rematlab.spec.cell import Cell
 from rematlab.spec.values import Row
-from rematlab.turns import SharedArguments, SharedState, in_turns, turns
+from rematlab.turns import SharedInputs, in_turns, turns
 
 WARM_UP_S = 0.2
 MIN_TURNS = 3
@@ -87,7 +87,7 @@ def _warnings(is_pooled: bool, loss: jax.Array | None) -> str | None:
 
 
 def time_round(
-    cell: Cell, names: Sequence[str], shared: SharedState | SharedArguments, seed: str
+    cell: Cell, names: Sequence[str], shared: SharedInputs, seed: str
 ) -> list[list[Row]]:
     """For each step, a row for each turn, paired with the first step's. Warm-up is dropped.
 

@@ -9,7 +9,7 @@ from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.cell_step import CellStep
 from rematlab.ir.flops import live
 from rematlab.ir.jaxprs import equations
-from rematlab.measure.leaves import ByLeaf
+from rematlab.measure.references.leaves import ByLeaf
 
 # In float16, steps are left out until the loss scale has fallen far enough.
 MAX_TRIES = 20

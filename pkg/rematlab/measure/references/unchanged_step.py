@@ -17,7 +17,7 @@ from rematlab import ranks
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.analysis.function_step import Call, FunctionStep
 from rematlab.cells.user_step import UserStep
-from rematlab.measure.leaves import differences
+from rematlab.measure.references.leaves import differences
 from rematlab.measure.references.check import Check, Errors, Unchecked
 from rematlab.remat.cut.loan import loan_of
 from rematlab.remat.cut.stored import digest_for

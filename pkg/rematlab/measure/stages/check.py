@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rematlab.cells.environment import capacity_bytes, environment_row
-from rematlab.measure.cache import runnable
+from rematlab.measure.compile_cache import runnable
 from rematlab.measure.gradients import check_gradients
 from rematlab.measure.memory import measured_peak_bytes
 from rematlab.measure.references.stock_layers import References

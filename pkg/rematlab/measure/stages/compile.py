@@ -13,7 +13,7 @@ from rematlab.cells.analysis import PlainSteps, analyse
 from rematlab.cells.cell_step import Model
 from rematlab.cells.steps import model_of, step_of
 from rematlab.measure import prebuilt
-from rematlab.measure.cache import use_cache
+from rematlab.measure.compile_cache import use_cache
 from rematlab.measure.supervisor import COMPILE_ONLY
 from rematlab.planner.maxtext import flags_if_any
 from rematlab.results import files, schema

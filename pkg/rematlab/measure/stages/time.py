@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rematlab.measure.cache import runnable
+from rematlab.measure.compile_cache import runnable
 from rematlab.measure.timing import time_round
 from rematlab.results import files
 from rematlab.spec.values import Row

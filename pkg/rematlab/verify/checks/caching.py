@@ -2,7 +2,7 @@
 
 import jax
 
-from rematlab.measure.cache import use_cache
+from rematlab.measure.compile_cache import use_cache
 from rematlab.verify.items import Workspace
 
 

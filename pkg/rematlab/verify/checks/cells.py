@@ -5,10 +5,9 @@ import math
 
 import numpy as np
 
-from rematlab.analysis.compiler import compile_traced
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.units import format_bytes
-from rematlab.turns import Runnable, in_turns, sharing_inputs
+from rematlab.turns import in_turns, sharing_inputs
 from rematlab.verify.checks.attention import fused_calls
 from rematlab.verify.checks.caching import share_compiled
 from rematlab.verify.checks.peaks import Peak, peak_of
@@ -27,15 +26,15 @@ def measure(workspace: Workspace, name: str) -> Record:
     cell = cells_for(device)[name]
     # No array of the last cell may count towards this one's peak.
     gc.collect()
-    program = WorkloadStep(cell)
-    compiled = compile_traced(program.traced)
-    ready = Runnable(compiled.runnable(), program.inputs)
+    step = WorkloadStep(cell)
+    compiled = step.compiled
+    ready = step.runnable(compiled)
     peak = peak_of(cell, ready)
 
     shared = sharing_inputs([ready])
     in_turns(shared.runs, 1, before_each=shared.prepare)
     seconds = in_turns(shared.runs, MIN_TURNS, LEAST_S, before_each=shared.prepare)
-    step_s, loss = float(np.median(seconds)), float(shared.losses[0])
+    step_s, loss = float(np.median(seconds)), float(np.asarray(shared.losses[0]))
     if math.isfinite(loss):
         detail = f"it took {peak.describe()}"
     else:

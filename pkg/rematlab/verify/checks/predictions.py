@@ -67,9 +67,9 @@ def compile_for_target(workspace: Workspace, name: str) -> Record:
     target = _target(workspace)
     try:
         require_compiler(target)
-        program = WorkloadStep(on_target(cells_for(device)[name], target))
+        step = WorkloadStep(on_target(cells_for(device)[name], target))
     except Unsupported as error:
         raise Skip(str(error)) from None
-    peak = compile_traced(program.traced).peak_bytes
+    peak = step.compiled.peak_bytes
     detail = f"{format_bytes(peak)} for {target.name}"
     return judged(True, detail, target=target.name, target_peak_bytes=peak)
