@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rematlab.analysis.compiler import compile_traced
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.cell import Cell
 from rematlab.spec.config import Source, load_config

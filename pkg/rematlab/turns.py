@@ -16,7 +16,7 @@ import numpy as np
 
 from rematlab import ranks
 from rematlab.remat.cut.objects import NnxObjects
-from rematlab.upstream.host_memory import in_memory_of
+from rematlab.upstream.device_memory import in_memory_of
 from rematlab.workload import Tree
 
 Run = Callable[[], object]

@@ -4,8 +4,8 @@ import pytest
 
 from rematlab.kernels import lean
 from rematlab.measure.gradients import TOLERANCE, check_gradients, fault_in
-from rematlab.measure.references.leaves import by_layer, differences
 from rematlab.measure.references.check import Errors
+from rematlab.measure.references.leaves import by_layer, differences
 from tests.helpers import TINY, cell
 
 PLENTY = 2**34

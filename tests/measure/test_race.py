@@ -43,18 +43,18 @@ def test_slow_steps_take_three_turns():
 def test_plans_train_one_state_between_them_and_no_second_one_is_held(optimizer):
     model = {"name": "mlp", "width": 24, "layers": 5}
     names = ("none", "streamed", "fused_update")
-    programs = [WorkloadStep(cell(model, name, optimizer=optimizer)) for name in names]
-    steps = [compile_traced(one.traced, run_once=True).runnable() for one in programs]
-    state, batch = programs[0].inputs()
-    for _ in range(2 * len(steps)):
-        state, _ = steps[0](state, batch)
+    steps = [WorkloadStep(cell(model, name, optimizer=optimizer)) for name in names]
+    compiled = [compile_traced(one.traced, run_once=True).runnable() for one in steps]
+    state, batch = steps[0].inputs()
+    for _ in range(2 * len(compiled)):
+        state, _ = compiled[0](state, batch)
     expected = jax.device_get(state.params)
 
     def weights_held():
         return sum(x.shape == (5, 24, 24) and not x.is_deleted() for x in jax.live_arrays())
 
     before = weights_held()
-    shared = sharing_inputs([CompiledTrainStep(step, programs[0].inputs) for step in steps])
+    shared = sharing_inputs([CompiledTrainStep(one, steps[0].inputs) for one in compiled])
     one_state = weights_held() - before
     in_turns(shared.runs, 2, before_each=shared.prepare)
     assert 0 < weights_held() - before <= one_state

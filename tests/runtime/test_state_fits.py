@@ -123,13 +123,13 @@ def on_h100(model, policy, **settings):
 def test_making_the_state_needs_no_more_of_an_h100_than_the_step(model, policy, settings):
     need("h100")
     shape = {"seq_len": 16, "per_device_batch_size": 1, "dtype": "bfloat16"}
-    program = WorkloadStep(cell(model, policy, target="h100", **shape, **settings))
-    step, seed = program.train_step, np.uint32(0)
+    step = WorkloadStep(cell(model, policy, target="h100", **shape, **settings))
+    train, seed = step.train_step, np.uint32(0)
     if policy == "streamed":
-        making = compile_traced(step.complete.trace(seed, step.state_shapes.params))
+        making = compile_traced(train.complete.trace(seed, train.state_shapes.params))
     else:
-        making = compile_traced(step.create.trace(seed, None))
-    running = compile_traced(program.traced)
+        making = compile_traced(train.create.trace(seed, None))
+    running = step.compiled
     assert making.peak_bytes <= running.peak_bytes
     assert making.host_bytes <= running.host_bytes + SLACK_BYTES
 

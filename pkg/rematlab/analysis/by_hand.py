@@ -20,8 +20,8 @@ class Wrap(NamedTuple):
     """A checkpoint around every call of one module or function.
 
     Attributes:
-        source: Where it is defined.
-        frees_bytes: Of saved tensors on all devices, less what its largest call needs again.
+        source: The file and line at which that is defined.
+        frees_bytes: The saved tensors' size on all devices, less what its largest call needs again.
             It is scaled down if the compiler holds less than JAX saves.
         extra_flops: As a share of the step's matmuls; None if those cannot be counted.
     """
@@ -76,6 +76,7 @@ def _calls(operations: list[Operation]) -> dict[CodeType, list[_Call]]:
 
 
 def _recomputed_flops(operations: list[Operation], dropped: list[Tensor]) -> float:
+    """The FLOPs of those operations that are needed to make the dropped tensors again."""
     wanted, flops = set(dropped), 0.0
     for operation in reversed(operations):
         if not wanted.isdisjoint(operation.outputs):
@@ -87,6 +88,7 @@ def _recomputed_flops(operations: list[Operation], dropped: list[Tensor]) -> flo
 def _wrap(
     forward: ForwardPass, calls: list[_Call], step_flops: float | None, frameworks: Frameworks
 ) -> Wrap:
+    """What a checkpoint around each of these calls of one function would free and cost."""
     freed = largest = 0
     flops = 0.0
     inputs: set[Tensor] = set()
@@ -117,7 +119,7 @@ def _wrap(
 def best_wraps(
     forward: ForwardPass, step_flops: float | None, temp_bytes: int | None
 ) -> list[Wrap]:
-    """From the one that frees most, each cheaper than the one before.
+    """The best places for a checkpoint: first what frees most, then ever cheaper ones.
 
     Args:
         temp_bytes: The compiler's temporaries on all devices, if they are known.

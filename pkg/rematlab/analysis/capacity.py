@@ -9,12 +9,13 @@ from rematlab.runtime import accelerators, host
 from rematlab.runtime.process import given_memory_fraction
 from rematlab.spec.errors import InputError
 from rematlab.spec.target import Target
+from rematlab.upstream.device_memory import card_bytes
 
 DEFAULT_MEMORY_FRACTION = 0.75
 
 
 def _accelerator_capacity(device: jax.Device, fraction: float) -> int:
-    """The allocator's limit, but of a GPU no more than this share.
+    """The allocator's limit, and on a GPU at most `fraction` of the card.
 
     From JAX 0.12 on a GPU's pool may grow, and its limit is then the whole card. Growing fails
     when cuDNN, NCCL or another process holds the rest, so only what is reserved at first counts.
@@ -22,9 +23,8 @@ def _accelerator_capacity(device: jax.Device, fraction: float) -> int:
     # The `platform` allocator keeps no statistics.
     sizes = [(device.memory_stats() or {}).get("bytes_limit")]
     if device.platform == "gpu":
-        # Despite its name, this is all of the card's memory.
-        whole = getattr(device, "device_memory_bytes_limit", None)
-        if whole := whole or accelerators.gpu_memory_bytes(device.device_kind):
+        whole = card_bytes(device) or accelerators.gpu_memory_bytes(device.device_kind)
+        if whole:
             sizes.append(int(fraction * whole))
     if known := list(filter(None, sizes)):
         return min(known)

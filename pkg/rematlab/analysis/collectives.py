@@ -54,7 +54,7 @@ def first_group(attributes: str, devices: int) -> tuple[int, ...]:
 
 
 def _sent(kind: str, operand_bytes: int, members: int) -> float:
-    """As a ring sends it."""
+    """The bytes that each member sends for one collective, by the ring algorithm."""
     if kind == "all-gather":
         return operand_bytes * (members - 1)
     if kind == "collective-permute":

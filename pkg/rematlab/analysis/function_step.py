@@ -1,4 +1,4 @@
-"""A user's train step with its arguments, traced under one plan after another."""
+"""Any function of the user's as a Step, and the call from which each plan's step is traced."""
 
 import functools
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Placement(NamedTuple):
 
     Attributes:
         shardings: How its arguments and tensors are split, in words.
-        platforms: Of the meshes that it names.
+        platforms: Those of the meshes that it names, such as cpu.
     """
 
     devices: int
@@ -43,7 +43,7 @@ class Placement(NamedTuple):
 
 
 def _placement(given: Tree, traced: jax.stages.Traced) -> Placement:
-    """`given` holds the arguments and the options."""
+    """Where a step runs, from `given`, which is its arguments and options, and from its trace."""
     # A step's counter is often placed only by the first step, which should need no new search.
     leaves = (leaf for leaf in jax.tree.leaves(given) if getattr(leaf, "shape", None) != ())
     found = [getattr(leaf, "sharding", leaf) for leaf in leaves] + own_shardings(traced)
@@ -66,7 +66,7 @@ class FunctionStep(Step):
     Attributes:
         jitted: Takes the call's prepared arguments. It uses what was compiled of `traced`.
         has_checkpoint: Whether it gives any function to `checkpoint` without a plan.
-        graphs: Of those functions, unless the plan keeps everything.
+        graphs: The graphs of those functions. There are none if the plan keeps everything.
     """
 
     def __init__(self, call: "Call", choice: Choosing) -> None:
@@ -107,7 +107,7 @@ class FunctionStep(Step):
         return Runnable(lambda args, kwargs: self.jitted(*args, **kwargs), self.call.inputs)
 
     def estimated_s(self, compiled: Compiled) -> float | None:
-        """Only for one device, since nothing tells which work the devices share."""
+        """Its time by the roofline. None on several devices: nothing tells how they share work."""
         if self.devices > 1:
             return None
         rates = device_rates(self.target, narrowest_dtype(self.jaxpr))
@@ -136,7 +136,7 @@ class Call:
     def of(
         cls, function: Callable[..., Tree], args: tuple[Tree, ...], target: Target | None
     ) -> "Call":
-        """For any function that `as_jittable` takes."""
+        """The call of a plain or a jitted function on these arguments."""
         jittable = as_jittable(function, len(args))
         return cls(jittable, jittable.prepared(args, {})[0], target)
 
@@ -186,5 +186,5 @@ class Call:
 
     @functools.cached_property
     def graphs(self) -> list[Graph]:
-        """Of the functions that the step gives to `checkpoint` without a plan."""
+        """The graphs of the functions that the step gives to `checkpoint` without a plan."""
         return FunctionStep(self, Choosing(Plan.named("none"), is_survey=True)).graphs

@@ -15,7 +15,7 @@ _CALLED = re.compile(r"(?:calls|body|to_apply|true_computation|false_computation
 
 
 class Instruction(NamedTuple):
-    """One line of the program."""
+    """One instruction of a compiled program, which is one line of its text."""
 
     name: str
     shape: str

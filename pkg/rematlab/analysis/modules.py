@@ -25,7 +25,7 @@ def merged_rows(saved: Iterable[Row], part: str) -> list[Row]:
 
 
 def by_line(saved: Iterable[Row]) -> dict[str, int]:
-    """Bytes by file and line, largest first."""
+    """Saved bytes by file and line, largest first."""
     sizes: Counter[str] = Counter()
     for row in saved:
         sizes[row["source"].rpartition(":")[0] or "(unknown)"] += row["bytes"]
@@ -33,12 +33,12 @@ def by_line(saved: Iterable[Row]) -> dict[str, int]:
 
 
 def _path(module: str) -> Path:
-    """Numbered modules, such as Block_0 and Block_1, count as one."""
+    """A module's path as its names, in which Block_0 and Block_1 are both Block_*."""
     return tuple(re.sub(r"_\d+$", "_*", name) for name in module.split("/") if name)
 
 
 def module_groups(sizes: Mapping[str, int], most: int) -> dict[str, str]:
-    """For each module's path, the name of one of at most so many groups.
+    """For each module's path, the name of its group. There are at most `most` groups.
 
     Groups start as the outermost modules, and large ones are opened into their parts.
     """
@@ -66,7 +66,7 @@ def module_groups(sizes: Mapping[str, int], most: int) -> dict[str, str]:
 
 
 def by_module(saved: Iterable[Row], most: int = 12) -> dict[str, int]:
-    """Bytes by at most so many groups of modules, largest first."""
+    """Saved bytes by group of modules, largest first."""
     sizes: Counter[str] = Counter()
     for row in saved:
         sizes[row.get("module") or ""] += row["bytes"]

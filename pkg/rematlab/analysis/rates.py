@@ -15,7 +15,7 @@ PCIE_BANDWIDTH = 25e9
 @functools.cache
 @own_work()
 def local_rates(dtype: str = "bfloat16") -> Rates:
-    """The data sheet's for a chip that is a target too; otherwise measured.
+    """The rates of this host's first device: from the data sheet of a known chip, or measured.
 
     Its 16-bit matmuls are of float16 if `dtype` is.
     """

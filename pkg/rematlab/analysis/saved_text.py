@@ -14,7 +14,7 @@ MAX_LINES = 8
 def tensor_blocks(
     title: str, tensors: Sequence[Row], columns: Sequence[str], most: int = MAX_TENSORS
 ) -> list[Block]:
-    """The largest of some tensors."""
+    """A title, and a table of the first tensors in a list that is sorted by size."""
     if not tensors:
         return [f"{title}: nothing"]
     shown = (tensor | {"bytes": format_bytes(tensor["bytes"])} for tensor in tensors[:most])
@@ -30,7 +30,7 @@ def by_hand_text(wraps: Sequence[object]) -> str:
 def advice_blocks(
     saved: Sequence[Row], wraps: Sequence[object] | None, temp_bytes: int | None, devices: int
 ) -> list[Block]:
-    """For a step of the user's own: where its saved bytes come from, and what to wrap by hand."""
+    """Tables of where a user's step saves its bytes, and advice on what to checkpoint by hand."""
     total = sum(tensor["bytes"] for tensor in saved)
     if not total:
         return []

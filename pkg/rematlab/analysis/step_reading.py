@@ -15,15 +15,15 @@ from rematlab.ir.jaxprs import equations, size_bytes, type_of
 from rematlab.ir.scopes import STAND_IN_SCOPE
 from rematlab.spec.units import format_bytes
 
-# Of the state's bytes, so many may go undonated without a warning.
+# This share of the state's bytes may go undonated without a warning.
 UNDONATED_SHARE = 0.1
 
 
 class StepReading:
-    """Sizes are those of all devices together.
+    """A traced function's FLOPs, saved tensors and donation. Sizes are of all devices together.
 
     Attributes:
-        jaxpr: Without dead code.
+        jaxpr: The function without dead code.
         flops: Of its matmuls, convolutions and linear algebra; None if they cannot be counted.
         substituted: What it has in place of a kernel that needs the device, if anything.
     """
@@ -45,7 +45,7 @@ class StepReading:
         return best_wraps(self.forward, self.flops, temp_bytes and temp_bytes * devices)
 
     def donation_warnings(self) -> list[str]:
-        """One, if arguments are not donated that the step returns anew after its update."""
+        """A warning, if the step returns an updated state whose old arrays are not donated."""
         renewed = Counter(
             (type_of(var).shape, type_of(var).dtype, size_bytes(var))
             for var, tensor in zip(self.jaxpr.outvars, self.forward.results, strict=True)

@@ -11,7 +11,7 @@ from rematlab.analysis.hlo import Instruction, Module
 from rematlab.ir.scopes import BACKWARD_SCOPE, STATE_SCOPE
 from rematlab.spec.values import Row
 
-MAX_POINTS = 200
+MAX_ROWS = 200
 # Their result is their operands' memory.
 _VIEWS = ("tuple", "bitcast", "opt-barrier", "while", "add-dependency")
 
@@ -61,6 +61,7 @@ def _buffers(module: Module, computation: str) -> tuple[list[_Buffer], list[_Buf
 
 
 def _curve(module: Module, computation: str) -> list[tuple[int, str | None]]:
+    """For each instruction that a computation runs, the live bytes and the phase of the step."""
     instructions = module.computations[computation]
     made, returned = _buffers(module, computation)
     changes = [0] * (len(instructions) + 1)
@@ -81,17 +82,17 @@ def _curve(module: Module, computation: str) -> list[tuple[int, str | None]]:
 
 
 def timeline(module: Module, argument_bytes: int) -> list[Row]:
-    """At most MAX_POINTS rows, each the highest of a stretch of instructions."""
+    """The live bytes over a step, as at most MAX_ROWS rows: each the top of its stretch."""
     curve = _curve(module, module.entry)
-    count = min(len(curve), MAX_POINTS)
+    count = min(len(curve), MAX_ROWS)
     rows: list[Row] = []
-    for point in range(count):
-        stretch = curve[point * len(curve) // count : (point + 1) * len(curve) // count]
+    for index in range(count):
+        stretch = curve[index * len(curve) // count : (index + 1) * len(curve) // count]
         phases = [phase for _, phase in stretch if phase]
         before = rows[-1]["phase"] if rows else "forward"
         rows.append(
             {
-                "position": point / max(count - 1, 1),
+                "position": index / max(count - 1, 1),
                 "phase": max(phases, key=phases.count) if phases else before,
                 "live_bytes": argument_bytes + max(size for size, _ in stretch),
             }

@@ -22,7 +22,8 @@ from rematlab.spec.cell import Cell
 from rematlab.spec.units import format_bytes
 from rematlab.spec.values import Row
 
-TIMELINE_ABOVE = 1.15
+# A timeline that rises to this many times the compiler's peak was misread.
+MAX_TIMELINE_RATIO = 1.15
 
 PlainSteps = dict[Cell, CellStep]
 """The steps without recomputation that were traced so far, by their cell."""
@@ -67,7 +68,7 @@ def _compiled_row(cell: Cell, compiled: Compiled) -> tuple[Row, list[Row]]:
     }
     curve = timeline(module, compiled.peak_bytes - compiled.stats.temp_size_in_bytes)
     # It is read from text, and may miss that two tensors share memory. Then it is better left out.
-    is_plausible = all(p["live_bytes"] < TIMELINE_ABOVE * compiled.peak_bytes for p in curve)
+    is_plausible = all(p["live_bytes"] < MAX_TIMELINE_RATIO * compiled.peak_bytes for p in curve)
     return row, curve if is_plausible else []
 
 

@@ -95,7 +95,7 @@ class CellStep(Step):
 
     @functools.cached_property
     def flops(self) -> float:
-        """Of its matmuls on all devices. Raises Uncountable."""
+        """The FLOPs of its matmuls on all devices. Raises Uncountable."""
         return matmul_flops(self.jaxpr)
 
     @functools.cached_property
@@ -105,7 +105,7 @@ class CellStep(Step):
 
     @functools.cached_property
     def kernels(self) -> Fused:
-        """Those of one device. Raises Uncountable."""
+        """The kernels that one device would run. Raises Uncountable."""
         return kernels_of(self)
 
     @functools.cached_property
@@ -120,6 +120,6 @@ class CellStep(Step):
 
     @property
     def tokens(self) -> int:
-        """How many one step trains on; 0 if its batch has no `seq_len`."""
+        """How many tokens one step trains on; 0 if its batch has no `seq_len`."""
         cell = self.cell
         return 0 if "seq_len" in ignored_settings(cell) else cell.batch_size * (cell.seq_len or 0)

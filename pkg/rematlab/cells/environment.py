@@ -40,7 +40,7 @@ def environment_row(cell: Cell) -> Row:
 
 
 def environment_warnings(cell: Cell) -> list[str]:
-    """What this backend makes of the cell's numbers."""
+    """Where running on a CPU makes the cell's numbers say little about an accelerator."""
     if cell.target or jax.default_backend() != "cpu":
         return []
     warnings = [unused] if (unused := host.unused_accelerator()) else []

@@ -13,10 +13,13 @@ from rematlab.spec.values import Row
 
 # A policy counts as undone if the compiler delivers less than this share of the counted saving.
 UNDONE_BELOW = 0.25
+# A counted saving under this share of the temporaries is too small to look for.
+LEAST_SAVING = 0.2
 
 
 def _unmatched(step: WorkloadStep, parts: Parts) -> list[str]:
-    plan = step.cell.plan
+    """A warning for each name and each rule for layers that matches nothing in the model."""
+    plan = step.plan
     asked = {name for rule in (plan, *plan.layers) for name in (*rule.save, *rule.offload)}
     asked -= {BLOCK_INPUT, *TENSOR_CLASSES}
     known = parts.names(numbered=any(map(DOT_NAME.fullmatch, asked))) if asked else []
@@ -32,7 +35,8 @@ def _unmatched(step: WorkloadStep, parts: Parts) -> list[str]:
 
 
 def _keeping_nothing(step: WorkloadStep, parts: Parts) -> list[str]:
-    plan = step.cell.plan
+    """A warning for each name in the plan whose tensor the backward pass does not read."""
+    plan = step.plan
     # MaxText's presets name a tensor that our own blocks never need, as docs/plans.md says.
     is_preset = plan.name in POLICIES and plan == Plan.named(plan.name)
     if is_preset and step.model.checks.built_in:
@@ -51,7 +55,7 @@ def _undone(plain: CellStep, parts: Parts, tensors: list[Row], temp_bytes: int) 
     """
     plain_saved = on_device_bytes(parts.saved(plain.plan))
     saving = plain_saved - sum(row["bytes"] for row in tensors) - parts.one_layer_bytes()
-    if saving < 0.2 * temp_bytes or temp_bytes < plain_saved - UNDONE_BELOW * saving:
+    if saving < LEAST_SAVING * temp_bytes or temp_bytes < plain_saved - UNDONE_BELOW * saving:
         return []
     plain_bytes = plain.compiled.temp_bytes
     if plain_bytes is None or plain_bytes - temp_bytes >= UNDONE_BELOW * saving:

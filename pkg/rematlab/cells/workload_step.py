@@ -32,8 +32,8 @@ class WorkloadStep(CellStep):
 
     Attributes:
         model: That workload, or the cell's own.
-        workload: The same as the step runs it.
-        conditions: What holds of it on the cell's batches.
+        workload: That workload as the step runs it, with its optimizer.
+        conditions: Which ways to split the cell's batches are exact for it.
     """
 
     model: Workload

@@ -1,1 +1,1 @@
-"""What takes a real device to know: gradients, memory and time."""
+"""Takes one cell from start to finish: plans, compiles, checks and times it in worker processes."""

@@ -31,6 +31,7 @@ def _counts(cell: Cell) -> Counts:
 
 
 def _verdict(row: Row) -> Row:
+    """The status of an estimated row, with a reason if it does not fit its device or host."""
     needed, budget = row["estimated_peak_bytes"], row["budget_bytes"]
     if needed > budget:
         sizes = f"about {format_bytes(needed)} per device; the limit is {format_bytes(budget)}"

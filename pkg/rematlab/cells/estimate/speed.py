@@ -16,14 +16,14 @@ def _launches(work: Work, times: float = 1) -> list[tuple[Launch, float]]:
     return own + [pair for loop in work.loops for pair in _launches(loop, times * loop.times)]
 
 
-class _Kind(NamedTuple):
-    """The kernels of one kind in a step."""
+class _Totals(NamedTuple):
+    """The total time and FLOPs of a step's kernels of one kind."""
 
     seconds: float
     flops: float
 
     @classmethod
-    def of(cls, work: Work, rates: Rates, kind: str) -> "_Kind":
+    def of(cls, work: Work, rates: Rates, kind: str) -> "_Totals":
         own = [(launch, times) for launch, times in _launches(work) if launch.kind == kind]
         return cls(
             sum(times * launch_s(launch, rates) for launch, times in own),
@@ -39,7 +39,7 @@ def time_parts(work: Work, plain: Work, cell: Cell, rates: Rates) -> dict[str, f
     """
     parts = dict.fromkeys(TIME_PARTS, 0.0)
     for kind in ("matmul", "attention", "other"):
-        own, needed = (_Kind.of(one, rates, kind) for one in (work, plain))
+        own, needed = (_Totals.of(one, rates, kind) for one in (work, plain))
         parts[kind] = own.seconds * (min(needed.flops / own.flops, 1) if own.flops else 1)
         parts["recompute"] += own.seconds - parts[kind]
     return parts | {"transfer": max(step_s(work, cell, rates=rates) - sum(parts.values()), 0)}

@@ -18,8 +18,8 @@ import optax
 from rematlab import ranks
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.measure.references.leaves import by_layer, differences
 from rematlab.measure.references.check import MAX_TRIES, Check, Errors, is_random, refuse_random
+from rematlab.measure.references.leaves import by_layer, differences
 from rematlab.remat.rewrite import without_randomness
 from rematlab.remat.trees import as_double, floats, relative_error, take, with_floats
 from rematlab.spec.cell import Cell

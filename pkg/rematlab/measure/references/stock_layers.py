@@ -9,8 +9,8 @@ import optax
 from rematlab import ranks
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.measure.references.leaves import by_layer, differences
 from rematlab.measure.references.check import MAX_TRIES, Check, Errors, refuse_random
+from rematlab.measure.references.leaves import by_layer, differences
 from rematlab.models.build import workload_of
 from rematlab.remat.trees import relative_error
 from rematlab.spec.cell import Cell

@@ -17,8 +17,8 @@ from rematlab import ranks
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.analysis.function_step import Call, FunctionStep
 from rematlab.cells.user_step import UserStep
-from rematlab.measure.references.leaves import differences
 from rematlab.measure.references.check import Check, Errors, Unchecked
+from rematlab.measure.references.leaves import differences
 from rematlab.remat.cut.loan import loan_of
 from rematlab.remat.cut.stored import digest_for
 from rematlab.remat.trees import as_double, relative_error

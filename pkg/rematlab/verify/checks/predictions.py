@@ -3,7 +3,6 @@
 import contextlib
 
 from rematlab.analysis.absent import require_compiler
-from rematlab.analysis.compiler import compile_traced
 from rematlab.cells.estimate.row import estimated_row
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.cell import Cell
