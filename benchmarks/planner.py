@@ -25,7 +25,7 @@ from rematlab.spec.catalog import POLICIES
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
-from rematlab.turns import SharedState
+from rematlab.turns import sharing_inputs
 
 REFERENCE = "reference full"
 PICKING_ROUNDS = 3
@@ -68,7 +68,7 @@ def _searches(cell: Cell, budgets: list[int]) -> Iterator[Found]:
 
 
 def _times(program: WorkloadStep, steps: dict[str, Compiled], rounds: int) -> dict[str, np.ndarray]:
-    shared = SharedState([one.runnable() for one in steps.values()], *program.inputs())
+    shared = sharing_inputs([program.runnable(one) for one in steps.values()])
     contenders = [Contender(*pair) for pair in zip(steps, shared.runs, strict=True)]
     return race(contenders, rounds, shared.prepare)
 

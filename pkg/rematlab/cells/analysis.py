@@ -15,7 +15,6 @@ from rematlab.cells.cell_step import CellStep, plain_plan
 from rematlab.cells.environment import environment_row, environment_warnings
 from rematlab.cells.estimate.speed import flop_columns
 from rematlab.cells.state_sizes import state_row as state_row
-from rematlab.cells.state_sizes import streamed_bytes as streamed_bytes
 from rematlab.cells.steps import settings_not_taken
 from rematlab.ir.flops import Uncountable
 from rematlab.spec.cell import Cell

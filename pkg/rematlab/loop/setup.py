@@ -129,9 +129,7 @@ def _first_with_adapters(
     seed, base, path = config.training.seed, base_of(config), checkpoint_of(config)
     if path and Base.of_checkpoint(checkpoints.read_notes(path)):
         shapes = floats(train_step.state_shapes.params)
-        adapters = checkpoints.restore(path, {"params": shapes})[
-            "params"
-        ]
+        adapters = checkpoints.restore(path, {"params": shapes})["params"]
         name_unused(path, adapters, say)
     else:
         adapters = first_adapters(train_step, seed)

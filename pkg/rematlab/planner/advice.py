@@ -1,7 +1,7 @@
 """What to say when no plan fits."""
 
 from rematlab.analysis.compiler import Compiled
-from rematlab.cells.analysis import state_row
+from rematlab.cells.state_sizes import state_row
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.units import format_bytes

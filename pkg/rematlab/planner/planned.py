@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from rematlab.analysis.capacity import default_margin
 from rematlab.cells.caveats import target_warnings
-from rematlab.cells.steps import Model, settings_not_taken
+from rematlab.cells.cell_step import Model
+from rematlab.cells.steps import settings_not_taken
 from rematlab.display import Block, as_text
 from rematlab.planner.export import plain_jax
 from rematlab.planner.limits import Limits

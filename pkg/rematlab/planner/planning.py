@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from rematlab.cells.cell_step import Model
 from rematlab.cells.environment import budget_of, capacity_bytes
-from rematlab.cells.steps import Model, model_of, step_of
+from rematlab.cells.steps import model_of, step_of
 from rematlab.cells.user_step import UserStep, call_of
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.models.own_step import OwnStep

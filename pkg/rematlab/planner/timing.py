@@ -15,7 +15,7 @@ from rematlab.remat.schedule import SideInputs
 from rematlab.remat.stack import run_stack
 from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.plan import Plan
-from rematlab.turns import Run, SharedState, own_work, typical_seconds
+from rematlab.turns import CompiledTrainStep, Run, own_work, sharing_inputs, typical_seconds
 from rematlab.workload import Stack, Tree
 
 TIMED_LAYERS = 2
@@ -72,5 +72,5 @@ def race(
     program: WorkloadStep, steps: Sequence[jax.stages.Compiled], seconds: float = 6
 ) -> list[float]:
     """The times of steps that were compiled for a program's cell, under various plans."""
-    shared = SharedState(steps, *program.inputs())
+    shared = sharing_inputs([CompiledTrainStep(step, program.inputs) for step in steps])
     return typical_seconds(shared.runs, seconds, shared.prepare)
