@@ -33,7 +33,7 @@ def _static_places(function: Callable[..., Tree], options: dict[str, Any]) -> se
     return places
 
 
-def _type_of(leaf: Tree) -> object:
+def _type_of(leaf: Tree) -> Hashable:
     """A leaf's part of the cache key: its JAX type, and any sharding over several devices."""
     sharding = getattr(leaf, "sharding", None)
     return jax.typeof(leaf), sharding if sharding is not None and sharding.num_devices > 1 else None
