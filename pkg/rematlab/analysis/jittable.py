@@ -72,7 +72,7 @@ class Jittable:
         leaves, structure = jax.tree.flatten(list(traced.values()))
         types = tuple(map(_type_of, leaves))
         statics = tuple((place, type(value), value) for place, value in static.items())
-        key = structure, tuple(traced), statics, types, trace_settings()
+        key: tuple[Any, ...] = structure, tuple(traced), statics, types, trace_settings()
         every = static | traced
         positional = tuple(every[index] for index in range(len(args)))
         return Arguments(positional, {name: every[name] for name in kwargs}), key
