@@ -112,6 +112,7 @@ def analyse(step: CellStep, plain_steps: PlainSteps | None = None) -> Analysis:
         if cell.target:
             row |= step.time_columns(plain)
     except Uncountable as error:
+        row = dict.fromkeys(("model_flops", "useful_flops", "executed_flops")) | row
         warnings.append(step.uncountable_warning(error))
     if stand_in := substituted(step.jaxpr):
         row["substituted"] = stand_in
