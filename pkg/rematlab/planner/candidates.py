@@ -38,8 +38,8 @@ def _candidate(settings: StepSettings, kind: str, layers: Cost) -> Candidate:
             # This stands for `loss_chunks`, which change nothing while the head is below the peak.
             settings.workspace_bytes,
             kind,
-            _kept(fields),
-            _kept((fields.get("layers") or [fields])[-1]),
+            # The loop that keeps most decides the workspace. A last layer on its own is no loop.
+            _kept(fields["layers"][-1] if kind == "by layer" else fields),
         ),
         timing_group=plan.microbatches,
         make_plan=lambda: plan.replace(**fields | {"name": AUTO.name}),

@@ -1,7 +1,8 @@
 """What a search has compiled so far, and what that says about the peaks of other candidates.
 
 A candidate's peak is its counted bytes, plus its guessed bytes times a correction. The correction
-is that of the most similar trial. The less similar that trial is, the less sure the prediction.
+is the mean of those that the trials needed, in which similar trials weigh most. The further a
+candidate is from all trials, the less sure the prediction.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +14,11 @@ from scipy.special import ndtr
 from rematlab.search.candidates import AnyStep, Candidate, Trial
 from rematlab.spec.errors import Unsupported
 
-# The standard deviation of a corrected guess, as a share of it, if the trial that corrected it
-# differs in one trait. The variance grows with each further trait.
+# The standard deviation of a corrected guess, as a share of it, if the nearest trial is at a
+# distance of 1, which is one differing trait. The variance grows in proportion to the distance.
 GUESS_ERROR = 0.15
+# Between any two candidates: the compiler lays out no two programs quite alike.
+MIN_DISTANCE = 0.03
 
 
 class Predictions(NamedTuple):
@@ -49,7 +52,7 @@ class _Table(NamedTuple):
         sizes = (self.counted_bytes + self.guessed_bytes)[:, None]
         other_sizes = others.counted_bytes + others.guessed_bytes
         differing = (self.traits[:, None] != others.traits).sum(-1)
-        return differing + abs(sizes - other_sizes) / np.maximum(sizes, other_sizes)
+        return MIN_DISTANCE + differing + abs(sizes - other_sizes) / np.maximum(sizes, other_sizes)
 
 
 class History(Generic[AnyStep]):
@@ -84,17 +87,19 @@ class History(Generic[AnyStep]):
         return [one for one in candidates if one not in tried]
 
     def predict(self, candidates: Sequence[Candidate]) -> Predictions:
-        """The peaks of one or more candidates, each corrected by the most similar trial."""
+        """The peaks of one or more candidates, corrected by the trials."""
         new = _Table.of(candidates)
         if not self.trials:
             guess = new.guessed_bytes
             return Predictions(new.counted_bytes + guess, GUESS_ERROR * guess)
         old = _Table.of([trial.candidate for trial in self.trials])
         distances = new.distances(old)
-        nearest = distances.argmin(1)
-        seen = (np.array([trial.peak_bytes for trial in self.trials]) - old.counted_bytes)[nearest]
-        guess = seen * new.guessed_bytes / old.guessed_bytes[nearest]
-        error = GUESS_ERROR * np.sqrt(distances.min(1)) * np.maximum(abs(guess), abs(seen))
+        weights = distances**-2 / (distances**-2).sum(1, keepdims=True)
+        seen = np.array([trial.peak_bytes for trial in self.trials]) - old.counted_bytes
+        guess = weights @ (seen / old.guessed_bytes) * new.guessed_bytes
+        # Where a guess is smaller than a trial's, what it stands for may not have shrunk with it.
+        scale = np.maximum(abs(guess), abs(weights @ seen))
+        error = GUESS_ERROR * np.sqrt(distances.min(1)) * scale
         return Predictions(new.counted_bytes + guess, error)
 
     def host_room_bytes(

@@ -3,12 +3,12 @@
 A source lists candidates, each with a predicted time and a rough prediction of its peak memory.
 Only the compiler knows the real peak, and a compile may take minutes. So the search repeats:
 
-1. Predict each candidate's chance to fit, from the most similar one that was compiled (history.py).
+1. Predict each candidate's chance to fit, from the similar ones that were compiled (history.py).
 2. Compile the one with the greatest expected gain: that chance, times the speed that it would add
    to the fastest plan that is known to fit.
 3. Record its real peak, which corrects the next predictions.
 
-It stops when no clearly faster candidate has a fair chance. Predicted times are rough too, so the
+It stops when no clearly faster candidate is worth a compile. Predicted times are rough too, so the
 best few plans are then timed in a race, if they can run here (race.py).
 
 Up to the race, the same candidates and the same compiled peaks always give the same decisions.
@@ -29,9 +29,9 @@ from rematlab.spec.errors import Unsupported
 from rematlab.spec.units import format_bytes
 
 # A candidate is compiled only if it is predicted to be this much faster than the best that fits,
-MIN_GAIN = 0.02
-# and has at least this chance to fit.
-MIN_CHANCE = 0.05
+MIN_GAIN = 0.025
+# and if its chance to fit, times the share of the step's time that it would save, is at least this.
+MIN_EXPECTED_SAVING = 0.002
 MAX_COMPILES = 16
 # A race is between so many plans at most, which are predicted to be within this of the best.
 RACERS = 3
@@ -88,29 +88,22 @@ class Search(Generic[AnyStep]):
         fitting = self.history.fitting(budget_bytes)
         best_s = fitting[0].candidate.step_s if fitting else math.inf
         faster = self._untried(budget_bytes, under_s=best_s / (1 + self._min_gain))
-        likely = self._best_bet(faster, budget_bytes, best_s)
+        if not faster:
+            return None
+        seconds = np.array([one.step_s for one in faster])
+        chances = self.history.predict(faster).chances(budget_bytes)
+        is_worth_it = chances * (1 - seconds / best_s) >= MIN_EXPECTED_SAVING
+        if is_worth_it.any():
+            return faster[np.argmax(is_worth_it * chances * (1 / seconds - 1 / best_s))]
         # The smallest plans are tried against the odds, before saying that nothing fits.
-        return likely if likely or fitting else self._smaller(faster)
+        return None if fitting else self._smaller(faster)
 
-    def _untried(self, budget_bytes: float, under_s: float = math.inf) -> list[Candidate]:
+    def _untried(self, budget_bytes: float, under_s: float) -> list[Candidate]:
         offered = self.source.candidates(budget_bytes, self.history)
         return self.history.untried([one for one in offered if one.step_s < under_s])
 
-    def _best_bet(
-        self, candidates: Sequence[Candidate], budget_bytes: float, best_s: float = math.inf
-    ) -> Candidate | None:
-        """Of those with a fair chance to fit, the one with the greatest expected gain in speed."""
-        if not candidates:
-            return None
-        chances = self.history.predict(candidates).chances(budget_bytes)
-        added_speed = 1 / np.array([one.step_s for one in candidates]) - 1 / best_s
-        gains = np.where(chances >= MIN_CHANCE, chances * added_speed, 0)
-        return candidates[gains.argmax()] if gains.any() else None
-
     def _smaller(self, candidates: Sequence[Candidate]) -> Candidate | None:
         """The smallest by prediction, if it should need less than any plan compiled so far."""
-        if not candidates:
-            return None
         peaks = self.history.predict(candidates).peak_bytes
         index = np.lexsort(([one.step_s for one in candidates], peaks))[0]
         seen = (trial.peak_bytes for trial in self.history.trials if trial.fits_host)
@@ -156,8 +149,13 @@ class Search(Generic[AnyStep]):
             covered = {None, *(one.timing_group for one in finalists)}
             close = self._untried(budget_bytes, under_s=(1 + RACE_WITHIN) * finalists[0].step_s)
             others = [one for one in close if one.timing_group not in covered]
-            if other := self._best_bet(others, budget_bytes):
-                self.compile(other)
+            if not others:
+                return
+            chances = self.history.predict(others).chances(budget_bytes)
+            best = np.argmax(chances / [one.step_s for one in others])
+            if chances[best] < 0.5:
+                return
+            self.compile(others[best])
 
     def winner(self, budget_bytes: int) -> Planned:
         """The fastest of the finalists: timed if they can run here, and otherwise estimated."""
