@@ -1,5 +1,6 @@
 """Reads jaxprs: the equations and bodies in them, their sizes, and what an output needs."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +26,7 @@ def type_of(atom: Atom) -> ShapedArray:
     return cast(ShapedArray, atom.aval)
 
 
+@functools.cache
 def element_bytes(dtype: Any) -> float:
     """What one element takes on a device, for any dtype. XLA packs those of under a byte."""
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
@@ -108,7 +110,9 @@ def bodies(equation: JaxprEqn) -> list[ClosedJaxpr]:
 
 def called_body(equation: JaxprEqn) -> Jaxpr | None:
     """The one jaxpr that leads from its operands to its results, as in a `jit` or `shard_map`."""
-    inner = bodies(equation) if kind_of(equation) in (Kind.CALL, Kind.OTHER) else []
+    if kind_of(equation) not in (Kind.CALL, Kind.OTHER):
+        return None
+    inner = bodies(equation)
     ends = [(len(one.jaxpr.invars), len(one.jaxpr.outvars)) for one in inner]
     return inner[0].jaxpr if ends == [(len(equation.invars), len(equation.outvars))] else None
 

@@ -39,6 +39,13 @@ def test_a_gpu_stores_a_matmuls_operand_and_a_tpu_does_not():
     assert peak_of(product, SQUARE, is_tpu=True).temp_bytes == 0
 
 
+@pytest.mark.parametrize("along_the_shards", [jnp.cumsum, jnp.sort, jnp.flip])
+def test_a_result_stays_sharded_along_an_axis_that_the_operation_mixes(along_the_shards):
+    by_rows = NamedSharding(AbstractMesh((4,), ("x",)), jax.P("x"))
+    found = peak_of(lambda x: along_the_shards(x, axis=0), SQUARE, shardings=[by_rows])
+    assert found.argument_bytes == 2 * MIB // 4
+
+
 def test_a_scatters_own_jaxpr_is_not_taken_for_a_call():
     def gradient(table, ids):
         return 2 * jax.grad(lambda table: table[ids].sum())(table)

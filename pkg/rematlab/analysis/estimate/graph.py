@@ -113,8 +113,8 @@ def _tie(first: Shape, second: Shape) -> None:
 
 def _flops_of_kernel(equation: JaxprEqn) -> float:
     """The FLOPs of an equation that is not opened, with all that its jaxprs hold."""
-    name = equation.primitive.name
     if kind_of(equation) is Kind.CALLBACK and equation.outvars:
+        name = equation.primitive.name
         raise Uncountable(f"cannot count the time that the step waits for its {name}")
     return equation_flops(equation)
 
@@ -159,16 +159,12 @@ class _Builder:
 
     def _equation(self, equation: JaxprEqn, inputs: list[Tensor], scope: str) -> list[Tensor]:
         name, params, traits = equation.primitive.name, equation.params, traits_of(equation)
-        bodies = list(jaxprs_in_params(params))
         if name in ("scan", "while"):
             return self._loop(equation, inputs, scope)
-        if name == "cond" and (shares := branch_shares(equation)):
-            return self._branches(bodies, shares, inputs[1:], scope)
         if name == "cond":
-            dearest = max(bodies, key=lambda one: (self._counted(matmul_flops, one), len(one.eqns)))
-            return self.run(dearest, inputs[1:], scope)
+            return self._cond(equation, inputs[1:], scope)
         if name == "shard_map":
-            return self._shard_map(equation, bodies[0], inputs, scope)
+            return self._shard_map(equation, inputs, scope)
         if name == "sharding_constraint" and self._is_split:
             sharding = params["sharding"]
             out = _placed(equation.outvars[0], sharding.spec, sharding.mesh)
@@ -184,10 +180,12 @@ class _Builder:
             tie_along(axes, [x.shape for x in inputs], [x.shape for x in outputs])
         return self._add(Operation(name, inputs, outputs, scope, params, flops, axes))
 
-    def _branches(
-        self, branches: Sequence[Jaxpr], shares: Sequence[float], inputs: list[Tensor], scope: str
-    ) -> list[Tensor]:
-        """Add each branch as a loop of under one trip. The last one's results stand for all."""
+    def _cond(self, equation: JaxprEqn, inputs: list[Tensor], scope: str) -> list[Tensor]:
+        """Add the dearest branch, or each as a loop of its declared share of one trip."""
+        branches = list(jaxprs_in_params(equation.params))
+        if not (shares := branch_shares(equation)):
+            dearest = max(branches, key=lambda x: (self._counted(matmul_flops, x), len(x.eqns)))
+            return self.run(dearest, inputs, scope)
         outer, results = self.body, []
         for branch, share in zip(branches, shares, strict=True):
             loop = Loop(share, scope)
@@ -195,17 +193,16 @@ class _Builder:
             results = self.run(branch, inputs, scope)
             outer.append(loop)
         self.body = outer
+        # The last branch's results stand for all.
         return results
 
     def _reshard(self, before: Tensor, after: Tensor, scope: str) -> Tensor:
         _tie(before.shape, after.shape)
         return self._add(Operation(RESHARD, [before], [after], scope))[0]
 
-    def _shard_map(
-        self, equation: JaxprEqn, body: Jaxpr, inputs: list[Tensor], scope: str
-    ) -> list[Tensor]:
+    def _shard_map(self, equation: JaxprEqn, inputs: list[Tensor], scope: str) -> list[Tensor]:
         """Add a `shard_map`, in whose body the jaxpr's own shapes are those of one device."""
-        params, inner = equation.params, []
+        params, body, inner = equation.params, equation.params["jaxpr"], []
         for given, atom, var, spec in zip(
             inputs, equation.invars, body.invars, params["in_specs"], strict=True
         ):

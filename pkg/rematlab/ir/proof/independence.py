@@ -54,7 +54,7 @@ def _has_same_settings(a: JaxprEqn, b: JaxprEqn) -> bool:
         params = {key: value for key, value in equation.params.items() if key not in _SIZES}
         return settings_digest(equation.replace(params=params))
 
-    return digest(a) == digest(b)
+    return a.params == b.params or digest(a) == digest(b)
 
 
 def _is_floor_divide(call: JaxprEqn) -> bool:
