@@ -20,8 +20,8 @@ from rematlab.analysis.estimate.fusion import fused
 from rematlab.analysis.estimate.graph import graph_of
 from rematlab.analysis.estimate.memory import peak
 from rematlab.analysis.roofline import Rates, resource_times
+from rematlab.analysis.step import kernels_of
 from rematlab.analysis.step_reading import StepReading
-from rematlab.cells.estimate.step import kernels_of
 from rematlab.ir.flops import Uncountable, live, matmul_flops
 from rematlab.ir.jaxprs import array_bytes, closed_over_bytes
 from rematlab.ir.primitives import TABLE
@@ -300,7 +300,8 @@ def test_a_closed_over_array_is_in_the_peak_once(kind):
 
     traced = jax.jit(step).trace(shape(1, 256))
     assert closed_over_bytes(traced.jaxpr) == table.nbytes
-    estimated = kernels_of(SimpleNamespace(traced=traced, cell=SimpleNamespace(target=None)))
+    own = {"traced": traced, "jaxpr": live(traced.jaxpr), "target": None}
+    estimated = kernels_of(SimpleNamespace(**own, argument_shardings=list))
     for peak_bytes in (compile_traced(traced).peak_bytes, peak(estimated).bytes):
         assert peak_bytes == pytest.approx(table.nbytes, rel=0.02)
 

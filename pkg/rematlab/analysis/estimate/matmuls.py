@@ -27,7 +27,9 @@ def matmul_of(operation: Operation) -> tuple[Matmul, Split]:
         summed, is_cudnn = lhs.split - out.split, operation.name.startswith("dot_product_attention")
         flops = operation.flops / parts(out.split | summed)
         return Matmul(flops, lhs.element_bytes, is_cudnn=is_cudnn), summed
-    rows, depth, columns = [], [], []
+    rows: list[Dimension] = []
+    depth: list[Dimension] = []
+    columns: list[Dimension] = []
     for (left, right), (result,), _, _ in operation.axes:
         if left is not None and result is None:
             depth.append(lhs.shape[left])
