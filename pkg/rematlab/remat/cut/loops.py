@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from rematlab.ir.jaxprs import bodies, scan_counts
+from rematlab.ir.jaxprs import bodies
 from rematlab.remat.cut.choice import under_choice
 from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.spec.plan import Choice, Segment
+from rematlab.upstream.jaxprs import scan_counts
 
 Arrays = list[jax.Array]
 Step = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
