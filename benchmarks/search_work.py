@@ -23,6 +23,7 @@ from rematlab.remat.cut.graph import Graph
 from rematlab.search import remembered
 from rematlab.search.segments.candidates import PLAIN, SegmentSource
 from rematlab.search.segments.model import StepModel
+from rematlab.spec.plan import Plan
 
 
 @contextlib.contextmanager
@@ -61,8 +62,10 @@ def main() -> None:
     saved_bytes = sum(map(reading.forward.kept_bytes, reading.forward.kept))
     stats = SimpleNamespace(argument_size_in_bytes=0, temp_size_in_bytes=saved_bytes)
     with _timed("costs and chains", own):
-        model = StepModel([graph], plain, Compiled(saved_bytes, 0, None, stats), rates, False)
-        model.fields((front := model.front())[len(front) // 2])
+        model = StepModel([graph], plain, Compiled(saved_bytes, 0, None, stats), rates)
+        plans = [*model.cut_anywhere(0), *model.cut_at_modules(0), *model.by_hand()]
+        plans.append(model.policy(Plan.named("sqrt")))
+        plans[0].choice()
     print(
         f"{len(graph.equations):,} equations in the loss, {len(reading.jaxpr.eqns):,} in the step"
     )

@@ -55,7 +55,7 @@ def test_the_best_chains_are_those_that_trying_all_finds(seed):
         if start == 4:
             return [(0, 0)]
         return [
-            (max(link.peak, link.kept + peak), link.seconds + seconds)
+            (max(link.peak_bytes, link.kept_bytes + peak), link.seconds + seconds)
             for stop in range(start + 1, 5)
             for link in links[start, stop]
             for peak, seconds in every(stop)

@@ -1,4 +1,7 @@
-"""The best choices for ranges of layers, and for chains of segments, at every budget at once."""
+"""Finds the fastest choices for ranges of layers, and for chains of segments, at every budget.
+
+Each result is a Pareto front: the options that no other beats in both memory and time.
+"""
 
 import functools
 import math
@@ -9,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A chain's front is thinned to so many points at each cut, which loses about 0.1% of its range.
+# This bounds the work: at each cut, so many chains are followed, evenly spread over their peaks.
 MAX_CHAINS = 1000
 # Each range is a loop of its own in the program. A third gains less than one layer's time.
 MAX_RANGES = 2
 
 
 class Cost(NamedTuple):
-    """Something that can be done: what it holds on a device and on its host, and its time."""
+    """An option, described by `choice`, with its bytes on a device and its host, and its time."""
 
     bytes: float
     seconds: float
@@ -25,7 +28,7 @@ class Cost(NamedTuple):
 
 
 def pareto(points: Iterable[Cost]) -> list[Cost]:
-    """The points that no other beats in both, by rising bytes. Of equal ones, the first stays."""
+    """The Pareto front of bytes and seconds, by rising bytes. Of equal options, the first stays."""
     front: list[Cost] = []
     for point in sorted(points, key=lambda point: (round(point.bytes), round(point.seconds, 12))):
         if not front or point.seconds < front[-1].seconds - 1e-12:
@@ -34,7 +37,7 @@ def pareto(points: Iterable[Cost]) -> list[Cost]:
 
 
 def pareto_with_host(points: Iterable[Cost]) -> list[Cost]:
-    """The points that are on the Pareto front under some limit on the host, by rising bytes."""
+    """The options that are on the Pareto front under some limit on the host, by rising bytes."""
     front: list[Cost] = []
     for point in sorted(points, key=lambda p: (round(p.bytes), round(p.seconds, 12), p.host_bytes)):
         if not any(
@@ -45,7 +48,7 @@ def pareto_with_host(points: Iterable[Cost]) -> list[Cost]:
     return front
 
 
-def _falling(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+def _pareto_indices(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """By rising size, the indices of those that are faster than all before them."""
     order = sizes.argsort(kind="stable")
     least_s = np.minimum.accumulate(seconds[order])
@@ -78,7 +81,7 @@ def best_ranges(
         ways = np.indices([options] * len(spans)).reshape(len(spans), -1).T
         totals = np.sum([table[:, a:b].sum(1)[ways[:, i]] for i, (a, b) in enumerate(spans)], 0)
         allowed = np.flatnonzero(totals[:, 2] <= host_bytes)
-        best = allowed[_falling(totals[allowed, 0], totals[allowed, 1])]
+        best = allowed[_pareto_indices(totals[allowed, 0], totals[allowed, 1])]
         parts.append((totals[best], ways[best], [b - a for a, b in spans]))
     # Most ways lose to one with other cuts, and are dropped before each becomes a Cost.
     may_win = _may_win([totals for totals, _, _ in parts])
@@ -92,11 +95,12 @@ def best_ranges(
 
 
 def thinned(front: Sequence[Cost], most: int) -> list[Cost]:
-    """At most so many points of a front, evenly spread, with both its ends."""
+    """At most so many options of a front, evenly spread, with both its ends."""
     return [front[index] for index in _spread(np.array([point.bytes for point in front]), most)]
 
 
 def _spread(rising: np.ndarray, most: int) -> np.ndarray:
+    """The indices of at most so many of some rising numbers, evenly spread over their range."""
     if len(rising) <= most:
         return np.arange(len(rising))
     levels = np.linspace(rising[0], rising[-1], most)
@@ -107,15 +111,29 @@ class Link(NamedTuple):
     """One way to run a part of a chain.
 
     Attributes:
-        kept: The bytes that it holds while later parts run.
-        peak: The most that it holds during its own backward pass.
+        kept_bytes: What it holds while later parts run.
+        peak_bytes: The most that it holds during its own backward pass.
+        choice: A tuple that describes it. A chain's is the concatenation of its links'.
     """
 
-    kept: float
-    peak: float
+    kept_bytes: float
+    peak_bytes: float
     seconds: float
-    choice: Any
+    choice: tuple[Any, ...]
     host_bytes: float = 0
+
+
+def in_series(links: Iterable[Link]) -> Link:
+    """Some links, one after the other, as one."""
+    kept_bytes = peak_bytes = seconds = host_bytes = 0.0
+    choice: list[Any] = []
+    for link in links:
+        peak_bytes = max(peak_bytes, kept_bytes + link.peak_bytes)
+        kept_bytes += link.kept_bytes
+        seconds += link.seconds
+        host_bytes += link.host_bytes
+        choice += link.choice
+    return Link(kept_bytes, peak_bytes, seconds, tuple(choice), host_bytes)
 
 
 class _Front(NamedTuple):
@@ -129,17 +147,19 @@ class _Front(NamedTuple):
 
 
 def _joined(links: Sequence[tuple[Link, _Front]]) -> _Front:
+    """The best chains that start with one of these links, each given with what can follow it."""
     parts = []
     for index, (link, rest) in enumerate(links):
         # Of the ways that stay under this link's own peak, only the fastest counts.
-        first = max(int(np.searchsorted(rest.peaks, link.peak - link.kept, "right")) - 1, 0)
-        peaks = np.maximum(link.kept + rest.peaks[first:], link.peak)
+        free_bytes = link.peak_bytes - link.kept_bytes
+        first = max(int(np.searchsorted(rest.peaks, free_bytes, "right")) - 1, 0)
+        peaks = np.maximum(link.kept_bytes + rest.peaks[first:], link.peak_bytes)
         followers = np.arange(first, len(rest.peaks))
         seconds = link.seconds + rest.seconds[first:]
         on_host = link.host_bytes + rest.host_bytes[first:]
         parts.append((peaks, seconds, on_host, np.full(len(peaks), index), followers))
     every = _Front(*map(np.concatenate, zip(*parts, strict=True)))
-    best = _falling(every.peaks, every.seconds)
+    best = _pareto_indices(every.peaks, every.seconds)
     best = best[np.append(np.diff(every.peaks[best]) > 0, True)]
     best = best[_spread(every.peaks[best], MAX_CHAINS)]
     return _Front(*(column[best] for column in every))
@@ -149,7 +169,7 @@ def best_chains(links: Mapping[tuple[int, int], Sequence[Link]], end: int) -> li
     """The Pareto front over all ways to get from 0 to `end`, by dynamic programming from the end.
 
     `links[start, stop]` are the ways to run that part. Each result's `choice` is a function that
-    lists the `choice` of its links.
+    joins the `choice` of its links.
     """
     leaving: dict[int, list[tuple[int, Link]]] = defaultdict(list)
     for (start, stop), ways in links.items():
@@ -159,11 +179,12 @@ def best_chains(links: Mapping[tuple[int, int], Sequence[Link]], end: int) -> li
         fronts[start] = _joined([(link, fronts[stop]) for stop, link in leaving[start]])
 
     def path(index: int) -> list[Any]:
-        found, start = [], 0
+        found: list[Any] = []
+        start = 0
         while start != end:
             front = fronts[start]
             (start, link), index = leaving[start][front.link[index]], front.follower[index]
-            found.append(link.choice)
+            found += link.choice
         return found
 
     rows = enumerate(np.transpose(fronts[0][:3]).tolist())

@@ -1,8 +1,9 @@
 """Finds where a function can be cut.
 
-A *piece* is the smallest run of equations that a plan can speak of. It holds at most one matmul or
-other heavy equation. A *block* is a run of pieces between two places where few bytes cross, such as
-half a transformer layer. A plan's *segments* are runs of pieces: blocks, unless a search cut them.
+A *piece* is a run of equations with at most one matmul or other heavy equation.
+A *block* is a run of pieces between two places where few bytes cross, such as
+half a transformer layer. A plan's *segments* are its units of recomputation: the blocks under a
+policy, and whichever runs of equations a search chose.
 """
 
 import copy
@@ -11,15 +12,16 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from rematlab.ir.digests import digest_of
 from rematlab.ir.inline import inlined, is_heavy
 from rematlab.ir.jaxprs import bodies, is_float, size_bytes, variables, with_parts
+from rematlab.ir.primitives import has_state
 from rematlab.remat.effects import has_print_out_of_reach
 
+# These three are fixed: they define the blocks and loops that policies and stored plans refer to.
 # A tensor that is read so many pieces later is a skip connection, which any cutting has to keep.
 SKIP_PIECES = 8
 # A scan can be planned step by step if it and its equals make this share of the function's bytes.
@@ -29,17 +31,10 @@ ABOUT_EQUAL = 1.05
 
 
 def _made_bytes(equation: JaxprEqn) -> int:
+    """The size of all the tensors that an equation makes, in every step of a scan."""
     inner = sum(_made_bytes(one) for body in bodies(equation) for one in body.jaxpr.eqns)
     trips = equation.params["length"] if equation.primitive.name == "scan" else 1
     return sum(map(size_bytes, equation.outvars)) + trips * inner
-
-
-def _has_state(equation: JaxprEqn) -> bool:
-    """Whether it has an `io_callback`, which `jax.checkpoint` refuses, or a mutable array."""
-    atoms = (*equation.invars, *equation.outvars)
-    return any("IOEffect" in type(effect).__name__ for effect in equation.effects) or any(
-        isinstance(atom.aval, jax.ref.AbstractRef) for atom in atoms
-    )
 
 
 def _is_on_arrays(equation: JaxprEqn) -> bool:
@@ -80,7 +75,7 @@ class Graph:
             for index, name in names.items()
             if name in ("shard_map", "jit")
         }
-        self._stateful = {*self._bodies, *(i for i, one in enumerate(own) if _has_state(one))}
+        self._stateful = {*self._bodies, *(i for i, one in enumerate(own) if has_state(one))}
         self.printing = {index for index, one in enumerate(own) if has_print_out_of_reach(one)}
         self._fixed = self._stateful | self.printing
         scans = {i for i, name in names.items() if name == "scan" and own[i].params["length"]}
@@ -92,7 +87,7 @@ class Graph:
         self._cut(self._starts(self._fixed | loops), loops)
 
     def _cut(self, starts: Iterable[int], loops: set[int]) -> None:
-        """Set the pieces. Those scans and all that is fixed get pieces of their own."""
+        """Set the pieces. The scans `loops` and each fixed equation get pieces of their own."""
         single = self._fixed | loops
         self.starts = sorted({0, len(self.equations), *starts, *single, *(i + 1 for i in single)})
         piece_at = {start: piece for piece, start in enumerate(self.starts)}
@@ -114,7 +109,7 @@ class Graph:
 
     @property
     def pieces(self) -> int:
-        """How many there are."""
+        """The number of pieces."""
         return len(self.starts) - 1
 
     def _crossing(self, tensors: Iterable[Var]) -> np.ndarray:
@@ -126,7 +121,7 @@ class Graph:
         return change.cumsum()
 
     def _starts(self, alone: set[int]) -> list[int]:
-        """Between two heavy equations, the first place where the fewest bytes cross.
+        """The pieces' starts: between heavy equations, the first place where fewest bytes cross.
 
         The first is best: a cut right after a matmul keeps its result, so it need not run again.
         """
@@ -183,7 +178,7 @@ class Graph:
 
 
 def _valleys(heights: Sequence[float]) -> list[int]:
-    """The places from which the heights rise, or end, on both sides. A flat valley has several."""
+    """The indices of the local minima of some numbers. A flat minimum has several."""
     levels: list[list[int]] = []
     for place, height in enumerate(heights):
         if levels and height / ABOUT_EQUAL <= heights[levels[-1][0]] <= height * ABOUT_EQUAL:

@@ -1,7 +1,7 @@
-"""A searched plan's segments as a file holds them, whichever way the search cut its pieces.
+"""Converts a searched plan's segments to the form that a file holds, and back.
 
 A stored segment starts at one of the function's operations on arrays. A segment that is a scan and
-nothing else runs step by step.
+nothing else runs step by step. So a file means the same however a search finds its cuts.
 """
 
 import bisect
@@ -20,15 +20,23 @@ class OtherFunction(InputError):
     """A searched plan's segments are not those of this function."""
 
 
+def _merged(graph: Graph, segments: Sequence[Segment]) -> list[Segment]:
+    """The segments, with neighbours that keep everything as one."""
+    single = {graph.starts[piece] for piece in graph.loops | graph.fixed}
+    plain = [one.save == KEEP_ALL.save and one.piece not in single for one in segments]
+    return [one for at, one in enumerate(segments) if not (at and plain[at - 1] and plain[at])]
+
+
 def to_store(graph: Graph, segments: Sequence[Segment]) -> Cuts:
-    """Segments of the graph's own pieces, counted in operations."""
+    """The stored form of segments whose `piece` is the index of their first equation."""
     count = len(graph.operations)
     stored: list[Segment] = []
-    for one in segments:
-        first = bisect.bisect_left(graph.operations, graph.starts[one.piece])
+    for one in _merged(graph, segments):
+        first = bisect.bisect_left(graph.operations, one.piece)
         if not one.step:
             # A segment of scalars alone has no operation of its own, and joins a neighbour.
-            stored = [earlier for earlier in stored if earlier.piece < first]
+            while stored and stored[-1].piece == first:
+                stored.pop()
         if first < max(count, 1):
             stored.append(one.model_copy(update={"piece": first}))
     return Cuts(digest=graph.digest, operations=count, segments=tuple(stored))

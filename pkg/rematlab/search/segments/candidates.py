@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 
@@ -31,8 +32,30 @@ from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.units import format_bytes
 
 PLAIN = Plan(name=AUTO.name, save=KEEP_ALL.save)
-# A compiler can make any of these the smallest, whatever the count says.
-LAST_RESORTS = ("dots", "full", "sqrt")
+# `sqrt` is the only plan that groups blocks, and so often the smallest of all.
+_FULL, _SQRT = (Plan.named(name).replace(name=AUTO.name) for name in ("full", "sqrt"))
+
+
+class _Traits(NamedTuple):
+    """What shapes a candidate's compiled program.
+
+    Attributes:
+        cuts: "anywhere", "modules" or "blocks". The plain step is the last plan that cuts at
+            modules, since those leave all else as it is.
+        uniform: For a plan that treats all its segments alike, which one it is.
+    """
+
+    cuts: str
+    uniform: Hashable = None
+
+
+class _Candidates(NamedTuple):
+    """The cost model's plans, by kind."""
+
+    searched: list[Candidate]
+    by_hand: list[Candidate]
+    full: Candidate
+    sqrt: Candidate
 
 
 @contextlib.contextmanager
@@ -79,8 +102,8 @@ class SegmentSource(Source[FunctionStep]):
         self._plain_s = self._seconds(plain)
         self._plain_trial: Trial[FunctionStep] | None = None
         self._steps = {PLAIN: plain}
-        self._models: dict[bool, StepModel] = {}
-        self._segments = functools.cache(self._list_segments)
+        self._model: StepModel | None = None
+        self._listed = functools.cache(self._list)
 
     def _seconds(self, step: FunctionStep) -> float:
         """As if the work were spread evenly over the devices."""
@@ -116,49 +139,48 @@ class SegmentSource(Source[FunctionStep]):
             self._plain_trial = trial
         return trial
 
-    def candidate_of(self, plan: Plan, like: Candidate | None = None) -> Candidate:
-        """A plan that is not the cost model's. Its memory is taken to be that of `like`."""
+    def candidate_of(self, plan: Plan) -> Candidate:
+        """A given plan, of whose memory nothing is predicted."""
         plan = plan.replace(name=AUTO.name)
         return Candidate(
             step_s=self._plain_s if plan == PLAIN else self._seconds(self._under(plan)),
-            counted_bytes=like.counted_bytes if like else 0,
-            guessed_bytes=like.guessed_bytes if like else 1,
-            traits=(None if plan == PLAIN else plan,),
+            counted_bytes=0,
+            guessed_bytes=1,
+            traits=_Traits("modules") if plan == PLAIN else _Traits("anywhere", plan),
             make_plan=lambda: plan,
         )
 
-    def _list_segments(self, can_offload: bool, host_room_bytes: float) -> list[Candidate]:
-        """The cost model's plans, from the smallest. Raises Unsupported if nothing can be cut."""
+    def _list(self, host_room_bytes: float) -> _Candidates:
+        """The cost model's plans. Raises Unsupported if the function cannot be cut."""
         plain = self._plain_trial
         assert plain
-        if not self._models:
+        if not self._model:
             self._say("Cutting the function")
-        with heartbeat("cutting"):
-            if can_offload not in self._models:
-                with _as_unsupported():
-                    graphs = self._plain.call.graphs
-                compiled = plain.without_xla_remat or plain.compiled
-                self._models[can_offload] = StepModel(
-                    graphs, self._plain, compiled, self._rates, can_offload
-                )
-            model = self._models[can_offload]
-            # The step may keep something on the host by itself.
-            own_host_bytes = plain.compiled.host_bytes or 0
-            front = model.front(max(host_room_bytes - own_host_bytes, 0))
+            with _as_unsupported():
+                graphs = self._plain.call.graphs
+            compiled = plain.without_xla_remat or plain.compiled
+            self._model = StepModel(graphs, self._plain, compiled, self._rates)
+        model = self._model
+        scale = plain.candidate.guessed_bytes / (model.plain_bytes + 1)
+        # The step may keep something on the host by itself.
+        own_host_bytes = plain.compiled.host_bytes or 0
+        room_bytes = max(host_room_bytes - own_host_bytes, 0)
 
-        def candidate(cost: Cost) -> Candidate:
+        def candidate(cost: Cost, *traits: Any) -> Candidate:
             return Candidate(
                 step_s=self._plain_s + cost.seconds,
                 counted_bytes=plain.candidate.counted_bytes,
-                guessed_bytes=plain.candidate.guessed_bytes
-                * (cost.bytes + 1)
-                / (model.plain_bytes + 1),
+                guessed_bytes=scale * (cost.bytes + 1),
                 host_bytes=own_host_bytes + cost.host_bytes,
-                traits=(None,),
-                make_plan=lambda: Plan(name=AUTO.name, **model.fields(cost)),
+                traits=_Traits(*traits),
+                make_plan=cost.choice,
             )
 
-        return list(map(candidate, front))
+        searched = [candidate(one, "anywhere") for one in model.cut_anywhere(room_bytes)]
+        searched += [candidate(one, "modules") for one in model.cut_at_modules(room_bytes)]
+        by_hand = [candidate(one, "modules", at) for at, one in enumerate(model.by_hand())]
+        full, sqrt = (candidate(model.policy(plan), "blocks", plan) for plan in (_FULL, _SQRT))
+        return _Candidates(searched, by_hand, full, sqrt)
 
     def candidates(self, budget_bytes: float, history: History[FunctionStep]) -> list[Candidate]:
         if not (plain := next((one for one in history.trials if one.plan == PLAIN), None)):
@@ -166,28 +188,29 @@ class SegmentSource(Source[FunctionStep]):
         # No plan takes anything off the host.
         if plain.fits(budget_bytes) or not (self._plain.has_checkpoint and plain.fits_host):
             return []
-        # If one plan that offloads was refused, the others would fail in the same way.
+        # If one plan was refused, the others of its kind would fail in the same way.
+        refused = [one.plan for one in history.refused]
         can_offload = self._offload and has_host_memory(self.target)
-        can_offload &= not any(one.plan.uses_host for one in history.refused)
+        can_offload &= not any(plan.uses_host for plan in refused)
+        room_bytes = history.host_room_bytes(self.host_budget_bytes) if can_offload else 0
         try:
-            found = self._segments(can_offload, history.host_room_bytes(self.host_budget_bytes))
+            with heartbeat("cutting"):
+                searched, by_hand, full, sqrt = self._listed(room_bytes)
         except Unsupported:
             if plain.compiled.fits(budget_bytes):
                 return []
             raise
-        if history.fitting(budget_bytes) or (history.untried(found[:1]) and not history.refused):
-            return found
-        named = []
-        for place, name in enumerate(LAST_RESORTS):
-            like = dataclasses.replace(found[0], guessed_bytes=found[0].guessed_bytes / 2**place)
-            with contextlib.suppress(Unsupported):
-                named.append(self.candidate_of(Plan.named(name), like))
-        return named if history.refused else found + named
+        if any(plan.functions and not plan.uses_host for plan in refused):
+            return [full, sqrt]
+        # `full` is like a plan by hand that also recomputes what lies between the modules.
+        missed = {one.candidate for one in history.trials if not one.fits(budget_bytes)}
+        needs_full = not by_hand or not missed.isdisjoint([*by_hand, sqrt])
+        return [*searched, *by_hand, sqrt, *([full] if needs_full else [])]
 
     @functools.cached_property
     def _by_hand(self) -> tuple[str, ...]:
         """The best places for a checkpoint of the user's own, unless the plain step is enough."""
-        if not (self._models and self._plain_trial):
+        if not (self._model and self._plain_trial):
             return ()
         reading = StepReading(self._plain.call.under(None).traced)
         temp_bytes = self._plain_trial.compiled.temp_bytes
@@ -202,7 +225,7 @@ class SegmentSource(Source[FunctionStep]):
         if self._offload and has_host_memory(self.target):
             share = format_bytes(self.host_budget_bytes)
             narrowed_by += f". Each device could keep {share} in its host's memory"
-        if self._models and any(graph.printing for graph in self._plain.call.graphs):
+        if self._model and any(graph.printing for graph in self._plain.call.graphs):
             narrowed_by += f". A part was kept whole, since {PRINTS_AGAIN}"
         plain_bytes = history.trials[0].compiled.peak_bytes
         return nothing_fits(history.smallest, budget_bytes, plain_bytes, narrowed_by)

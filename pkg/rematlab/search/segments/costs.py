@@ -3,29 +3,30 @@
 import functools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from rematlab.analysis.roofline import Rates, ResourceTimes, resource_times
 from rematlab.ir.inline import is_heavy
 from rematlab.ir.jaxprs import bodies, equations, size_bytes, variables, with_parts
-from rematlab.ir.primitives import LINEAR_ALGEBRA
+from rematlab.ir.primitives import Kind, kind_of
 from rematlab.remat.policy import is_complex
 from rematlab.remat.rewrite import NUMBERED, is_edited_inside
-from rematlab.search.segments.reads import Reads, stored
+from rematlab.search.segments.backward import Reads, first_readers
 from rematlab.search.solver import Cost, pareto, thinned
 from rematlab.spec.plan import BLOCK_INPUT, Choice
 
-# How many sets of tensors are tried for one segment, between none and all of them.
+# This bounds the work: so many sets of tensors to save are tried for one segment, evenly spread.
 MAX_CHOICES = 12
 
 
 def _has_linear_algebra(equation: JaxprEqn) -> bool:
     inner = (one for body in jaxprs_in_params(equation.params) for one in equations(body))
-    return any(one.primitive.name in LINEAR_ALGEBRA for one in (equation, *inner))
+    return any(kind_of(one) is Kind.LINEAR_ALGEBRA for one in (equation, *inner))
 
 
 def equation_seconds(jaxpr: Jaxpr, own: Sequence[JaxprEqn], rates: Rates) -> list[float]:
-    """Each equation's time. The light ones are fused, so they share theirs by size."""
+    """The time of each equation. The light ones are fused, so they share theirs by size."""
 
     def seconds(some: list[JaxprEqn]) -> float:
         read = {var for equation in some for var in variables(equation.invars)}
@@ -42,7 +43,7 @@ def equation_seconds(jaxpr: Jaxpr, own: Sequence[JaxprEqn], rates: Rates) -> lis
 
 
 def _numbered(equation: JaxprEqn, primitive: str) -> int:
-    """How many numbers an equation uses up, as remat/rewrite.py counts them."""
+    """How many of the names `dot_N` or `conv_N` an equation uses up in remat/rewrite.py."""
     if not is_edited_inside(equation):
         return 0
     inner = (one for body in bodies(equation) for one in body.jaxpr.eqns)
@@ -50,31 +51,40 @@ def _numbered(equation: JaxprEqn, primitive: str) -> int:
 
 
 class SegmentCosts:
-    """One run of equations. Sizes are those of its jaxpr, and times are for computing it again.
+    """The memory and time of one run of equations. Sizes are those in the jaxpr.
+
+    Args:
+        handed_on: The tensors that it makes for later segments.
 
     Attributes:
-        out_bytes: What it hands to later segments, which is kept under any choice.
+        out_bytes: The size of those, which are kept under any choice.
         read_bytes: What else its backward pass reads of its own tensors.
-        largest_bytes: Its largest tensor.
-        forward_s: Its whole forward pass.
+        still_needed_bytes: For each equation, what the derivatives up to its own read of them all.
+        forward_s: The time of its whole forward pass.
     """
 
     def __init__(
-        self, part: Jaxpr, reads: Sequence[Reads], seconds: Sequence[float], handed_on: set[Var]
+        self,
+        own: Sequence[JaxprEqn],
+        reads: Sequence[Reads],
+        seconds: Sequence[float],
+        handed_on: set[Var],
     ) -> None:
-        self._part, self._reads, self._seconds = part, reads, seconds
+        self._equations, self._reads, self._seconds = own, reads, seconds
         self._wanted = {var for one in reads for var in one.tensors}
-        made = {var for equation in part.eqns for var in equation.outvars}
+        readers = first_readers(own, reads)
+        sizes = np.array([one.inner_bytes for one in reads], float)
+        for var, reader in readers.items():
+            sizes[reader] += size_bytes(var)
         self.out_bytes = sum(map(size_bytes, handed_on))
-        read = stored(part, list(self._wanted)) & made - handed_on
-        self.read_bytes = sum(map(size_bytes, read)) + sum(one.inner_bytes for one in reads)
-        self.largest_bytes = max(map(size_bytes, made), default=0)
+        self.read_bytes = sizes.sum() - sum(map(size_bytes, handed_on & readers.keys()))
+        self.still_needed_bytes = sizes.cumsum()
         self.forward_s = sum(seconds)
 
     @functools.cached_property
     def _named(self) -> dict[str, list[Var]]:
         """The tensors that a plan can name. The user's own tag hides a matmul's number."""
-        own = self._part.eqns
+        own = self._equations
         found: dict[str, list[Var]] = {}
         tags = [equation for equation in own if equation.primitive.name == "name"]
         for equation in tags:
@@ -89,10 +99,10 @@ class SegmentCosts:
         return {name: own for name, own in found.items() if not is_complex(own[0].aval)}
 
     def saving(self, names: tuple[str, ...]) -> Cost:
-        """The bytes that these names keep, and the time for all else that the gradient needs."""
+        """The bytes that these names save, and the time to recompute all else that is read."""
         saved = {var for name in names for var in self._named[name]}
         wanted, seconds = set(self._wanted), 0.0
-        backward = zip(self._part.eqns[::-1], self._reads[::-1], self._seconds[::-1], strict=True)
+        backward = zip(self._equations[::-1], self._reads[::-1], self._seconds[::-1], strict=True)
         for equation, reads, own_s in backward:
             if reads.inner_bytes or any(v in wanted and v not in saved for v in equation.outvars):
                 seconds += own_s
@@ -114,7 +124,7 @@ class SegmentCosts:
         return pareto(self.saving(point.choice) for point in thinned(front, MAX_CHOICES))
 
     def choices(self) -> Iterator[Cost]:
-        """Each choice under a checkpoint, with the bytes that it keeps beside `out_bytes`."""
+        """The best choices of what a checkpoint saves. Their bytes are beside `out_bytes`."""
         for size, seconds, names, _ in self._sets:
             yield Cost(size, seconds, Choice(tuple(sorted(names)), ()))
 

@@ -1,20 +1,20 @@
 """The ways to run a scan: one or two ranges of steps, the first perhaps in checkpointed groups."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from rematlab.analysis.roofline import Rates
 from rematlab.ir.jaxprs import bodies, scan_counts, size_bytes, variables
 from rematlab.remat.policy import KEEP_ALL
+from rematlab.search.segments.backward import Backward
 from rematlab.search.segments.costs import SegmentCosts, equation_seconds
-from rematlab.search.segments.reads import differentiated_in_body, reads_of
-from rematlab.search.solver import Cost, Link, pareto, pareto_with_host
+from rematlab.search.solver import Cost, Link, in_series, pareto, pareto_with_host
+from rematlab.spec.plan import Choice
 
-# The first range ends at one of about so many steps.
+# This bounds the work: the first range ends at one of about so many steps, evenly spread.
 SPLITS = 16
-MIN_GROUPED_STEPS = 4
 
 
 def _group_size(steps: int) -> int:
@@ -25,77 +25,90 @@ def _group_size(steps: int) -> int:
 
 
 class LoopCosts:
-    """One scan of a function, in which the tensors `active` have a gradient.
+    """The memory and time of one scan, whose steps can each have a checkpoint.
+
+    Args:
+        outer: The backward pass of the function that has the scan.
+        residual_bytes: What JAX stacks for the scan's backward pass, if there is no checkpoint.
 
     Attributes:
-        step: Its body as a segment.
-        stacked_bytes: What it reads a slice of in each step.
+        stacked_bytes: The size of the operands that it reads a slice of in each step.
     """
 
-    def __init__(self, scan: JaxprEqn, active: set[Var], rates: Rates) -> None:
+    def __init__(
+        self, scan: JaxprEqn, outer: Backward, residual_bytes: float, rates: Rates
+    ) -> None:
         body, (shared, carried) = bodies(scan)[0].jaxpr, scan_counts(scan)
-        self.length: int = scan.params["length"]
+        self._length: int = scan.params["length"]
+        self._host_bandwidth = rates.host_bandwidth
+        self._step_residual_bytes = residual_bytes / self._length
+        self._backward = Backward(body, outer.differentiated_in_body(scan))
         seconds = equation_seconds(body, body.eqns, rates)
-        reads = reads_of(body, differentiated_in_body(scan, active))
-        self.step = SegmentCosts(body, reads, seconds, set(variables(body.outvars[:carried])))
+        carry = set(variables(body.outvars[:carried]))
+        self._step = SegmentCosts(body.eqns, self._backward.reads, seconds, carry)
         self.stacked_bytes = sum(map(size_bytes, scan.invars[shared + carried :]))
 
-    def keeping_all(self, scale: float) -> float:
-        """The bytes that one step keeps without a checkpoint."""
-        return self.step.out_bytes + scale * self.step.read_bytes
+    def workspace_bytes(self, stored_share: float) -> float:
+        """The most that the backward pass of one step holds."""
+        held = stored_share * self._step.still_needed_bytes + self._backward.gradient_bytes
+        return held.max(initial=0)
 
-    def _ranges(self, choices: Sequence[Cost], first: int, steps: int) -> Iterator[Link]:
-        """The ways to run so many steps, without the workspace of one."""
-        carry_bytes = self.step.out_bytes
-        for size, seconds, (save, offload), on_host in choices:
-            own = {"step": first, "save": save, "offload": offload}
-            yield Link(steps * size, steps * size, steps * seconds, (own,), steps * on_host)
-            if not (first or offload) and steps >= MIN_GROUPED_STEPS:
-                group = _group_size(steps)
-                kept = steps // group * carry_bytes + steps % group * size
-                grouped_s = steps * (seconds + self.step.forward_s)
-                yield Link(kept, kept + group * size, grouped_s, (own | {"group": group},))
+    def _keeping_all(self, stored_share: float) -> Cost:
+        return Cost(stored_share * self._step_residual_bytes, 0, KEEP_ALL)
 
-    def _offloading(self, host_bandwidth: float | None) -> list[Cost]:
-        if not host_bandwidth:
-            return []
-        return list(self.step.offloading(host_bandwidth, self.step.out_bytes))
+    def _with_carry(self, choice: Cost) -> Cost:
+        return choice._replace(bytes=self._step.out_bytes + choice.bytes)
 
-    def most_host_bytes(self, host_bandwidth: float | None) -> float:
+    def _offloading(self) -> Iterator[Cost]:
+        return self._step.offloading(self._host_bandwidth, self._step.out_bytes)
+
+    def most_host_bytes(self) -> float:
         """What the way that offloads most keeps on the host."""
-        return self.length * max(
-            (p.host_bytes for p in self._offloading(host_bandwidth)), default=0
-        )
+        return self._length * max((one.host_bytes for one in self._offloading()), default=0)
 
-    def ways(
-        self, scale: float, host_bandwidth: float | None, split_bytes: float, host_share: float
-    ) -> Iterator[Link]:
-        """Each way, with the fields of its segments.
+    def _range(self, each: Cost, first: int, steps: int, group: int = 1) -> Link:
+        """So many steps at the same cost each, without the workspace of one."""
+        size, seconds, (save, offload), on_host = each
+        fields = ({"step": first, "group": group, "save": save, "offload": offload},)
+        if group == 1:
+            return Link(steps * size, steps * size, steps * seconds, fields, steps * on_host)
+        kept = steps // group * self._step.out_bytes + steps % group * size
+        return Link(kept, kept + group * size, steps * (seconds + self._step.forward_s), fields)
+
+    def _ranges(self, choices: list[Cost], first: int, steps: int) -> Iterator[Link]:
+        for each in choices:
+            yield self._range(each, first, steps)
+            if not (first or each.choice.offload) and 1 < (group := _group_size(steps)) < steps:
+                yield self._range(each, first, steps, group)
+
+    def uniform(self, keeps_all: bool, group: int, stored_share: float) -> Link:
+        """The way in which every step keeps everything, or else only its carry."""
+        recomputed = self._with_carry(self._step.saving(())._replace(choice=Choice((), ())))
+        each = self._keeping_all(stored_share) if keeps_all else recomputed
+        return self._range(each, 0, self._length, group)
+
+    def ways(self, stored_share: float, host_share: float, split_bytes: float) -> Iterator[Link]:
+        """Each way that is worth trying. Its `choice` holds the fields of its segments.
 
         Args:
-            scale: Of the tensors that a backward pass reads, the share that the compiler keeps.
+            stored_share: Of the tensors that a backward pass reads, what the compiler stores.
+            host_share: Of `most_host_bytes`, what a way may take.
             split_bytes: What two ranges take more than one: copies of slices, and their gradients.
-            host_share: Of `most_host_bytes`, the share that a way may take.
         """
-        kept = [*self.step.choices(), *self._offloading(host_bandwidth)]
+        checkpointed = [*self._step.choices(), *(self._offloading() if host_share else ())]
         choices = (pareto_with_host if host_share < 1 else pareto)(
-            [Cost(self.keeping_all(scale), 0, KEEP_ALL)]
-            + [point._replace(bytes=self.step.out_bytes + point.bytes) for point in kept]
+            [self._keeping_all(stored_share), *map(self._with_carry, checkpointed)]
         )
-        room = host_share * self.most_host_bytes(host_bandwidth)
-        return (way for way in self._ways(choices, split_bytes) if way.host_bytes <= room)
+        room_bytes = host_share * self.most_host_bytes()
+        return (way for way in self._ways(choices, split_bytes) if way.host_bytes <= room_bytes)
 
-    def _ways(self, choices: Sequence[Cost], split_bytes: float) -> Iterator[Link]:
-        yield from self._ranges(choices, 0, self.length)
-        splits = {self.length * part // SPLITS for part in range(SPLITS)} | {self.length - 1}
+    def _ways(self, choices: list[Cost], split_bytes: float) -> Iterator[Link]:
+        length, copies = self._length, Link(split_bytes, split_bytes, 0, ())
+        yield from self._ranges(choices, 0, length)
+        splits = {length * part // SPLITS for part in range(SPLITS)} | {length - 1}
         for split in sorted(splits - {0}):
-            for second in self._ranges(choices, split, self.length - split):
+            for second in self._ranges(choices, split, length - split):
                 for first in self._ranges(choices, 0, split):
-                    if first.kept / split < second.kept / (self.length - split):
-                        yield Link(
-                            first.kept + second.kept + split_bytes,
-                            max(first.peak, first.kept + second.peak) + split_bytes,
-                            first.seconds + second.seconds,
-                            first.choice + second.choice,
-                            first.host_bytes + second.host_bytes,
-                        )
+                    # The last steps are needed first, so it is they that may keep more.
+                    if first.kept_bytes / split < second.kept_bytes / (length - split):
+                        yield in_series([copies, first, second])
