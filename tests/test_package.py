@@ -58,7 +58,7 @@ def test_every_public_name_resolves():
         "train.step",
         "models.build",
         "models.attention_maps",
-        "analysis.inspection",
+        "_inspect",
     ],
 )
 def test_docstring_examples_run(name):

@@ -1,4 +1,8 @@
-"""Reads the values of a JSON file one at a time, so that no long array is held whole."""
+"""Reads the values of a JSON file one at a time, so that no long array is held whole.
+
+The parser is Python's own. ijson would refuse the NaN that Python writes for a missing number, and
+turn half of a surrogate pair into "?" without a word.
+"""
 
 import itertools
 import json

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,9 +31,10 @@ from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.trees import floats, tree_bytes
 from rematlab.search.solver import Cost
 from rematlab.spec.layout import TENSOR
-from rematlab.spec.plan import Plan
+from rematlab.spec.plan import Choice, Plan
 from rematlab.train.fsdp import axes_in, gathered
 from rematlab.train.passes import head_block
+from rematlab.turns import typical_seconds
 
 MLP_CHUNKS = 4
 MAX_TIMED_BLOCK_S = 2
@@ -76,6 +77,14 @@ class StepSettings:
         return self.base._replace(compute_s=compute_s).step_s * self._penalty
 
 
+class TimedBlocks(NamedTuple):
+    """A few blocks, as they are timed: on one of so many microbatches, under a choice."""
+
+    microbatches: int
+    choice: Choice
+    chunks: int = 1
+
+
 class CostModel:
     """The costs of any plan for a step's cell. Use it within `step.tracing()`."""
 
@@ -107,52 +116,64 @@ class CostModel:
         row = state_row(self.step, plan)
         return row["param_bytes"], row["optimizer_bytes"], row["gradient_bytes"]
 
-    def _estimate_s(self, count: int, choice: Any, chunks: int = 1) -> float:
-        return timing.TIMED_LAYERS * sum(p.seconds for p in self.layers(count).each(choice, chunks))
+    def _estimate_s(self, blocks: TimedBlocks) -> float:
+        costs = self.layers(blocks.microbatches).each(blocks.choice, blocks.chunks)
+        return timing.TIMED_LAYERS * sum(cost.seconds for cost in costs)
 
     @contextmanager
     def timing_blocks(self, microbatch_counts: list[int], can_chunk: bool) -> Iterator[None]:
-        """If the device is here, blocks compile meanwhile. Their times correct the model."""
-        candidates = microbatch_counts if self._wants_timing else []
-        quick = [n for n in candidates if self._estimate_s(n, KEEP_ALL) < MAX_TIMED_BLOCK_S]
-        counts = sorted({*quick[:1], *quick[len(quick) // 2 :][:1], *quick[-1:]})
-        trials = [(count, KEEP_ALL, 1) for count in counts]
-        trials += [
-            (n, RECOMPUTE_ALL, c) for n in counts[-1:] for c in (1, MLP_CHUNKS)[: 1 + can_chunk]
+        """Compile a few blocks while the body runs, and then time them to correct the model.
+
+        This does nothing for a device that is not here.
+        """
+        quick = [
+            count
+            for count in (microbatch_counts if self._wants_timing else ())
+            if self._estimate_s(TimedBlocks(count, KEEP_ALL)) < MAX_TIMED_BLOCK_S
         ]
+        if not quick:
+            yield
+            return
+        counts = sorted({quick[0], quick[len(quick) // 2], quick[-1]})
+        wanted = [TimedBlocks(count, KEEP_ALL) for count in counts]
+        wanted += [TimedBlocks(counts[-1], RECOMPUTE_ALL)]
+        wanted += [TimedBlocks(counts[-1], RECOMPUTE_ALL, MLP_CHUNKS)] if can_chunk else []
         # An accelerator's compiler tunes on the device, so it gets that alone.
         with ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1) as pool:
             compiling = {}
-            for count, choice, chunks in trials:
-                plan = Plan(save=choice.save, mlp_chunks=chunks)
-                traced = timing.traced_blocks(self.layers(count).parts, plan)
-                compiling[count, choice, chunks] = pool.submit(compile_traced, traced)
+            for blocks in wanted:
+                plan = Plan(save=blocks.choice.save, mlp_chunks=blocks.chunks)
+                traced = timing.traced_blocks(self.layers(blocks.microbatches).parts, plan)
+                compiling[blocks] = pool.submit(compile_traced, traced)
             yield
         runs = {
-            trial: run
-            for trial, future in compiling.items()
+            blocks: run
+            for blocks, future in compiling.items()
             if (run := timing.block_run(future.result(), capacity_bytes(self.cell)))
         }
-        self._learn(runs, counts, trials)
+        if TimedBlocks(counts[-1], KEEP_ALL) in runs:
+            seconds = typical_seconds(list(runs.values()), 3)
+            self._correct(dict(zip(runs, seconds, strict=True)), counts[-1])
 
-    def _learn(self, runs: dict[Any, Any], counts: list[int], trials: list[Any]) -> None:
-        estimate_s = self._estimate_s
-        if not runs or (counts[-1], KEEP_ALL, 1) not in runs:
-            return
-        seconds = dict(zip(runs, timing.typical_seconds(list(runs.values()), 3), strict=True))
+    def _correct(self, seconds: dict[TimedBlocks, float], count: int) -> None:
+        """Fit the model to measured blocks. Those that recompute have so many microbatches."""
         self._factors = {
-            key[0]: s / estimate_s(*key) for key, s in seconds.items() if key[1] == KEEP_ALL
+            blocks.microbatches: measured_s / self._estimate_s(blocks)
+            for blocks, measured_s in seconds.items()
+            if blocks.choice == KEEP_ALL
         }
-        none, full, chunked = trials[len(counts) - 1], trials[len(counts)], trials[-1]
-        if full in seconds and (extra_s := estimate_s(*full) - estimate_s(*none)) > 0:
-            ratio = (seconds[full] - seconds[none]) / extra_s / self._factors[counts[-1]]
+        none, full = TimedBlocks(count, KEEP_ALL), TimedBlocks(count, RECOMPUTE_ALL)
+        if full not in seconds:
+            return
+        if (extra_s := self._estimate_s(full) - self._estimate_s(none)) > 0:
+            ratio = (seconds[full] - seconds[none]) / extra_s / self._factors[count]
             # A difference of two noisy times must not make recomputing free.
             self._recompute = min(max(ratio, 0.5), 2)
-        if full in seconds and chunked in seconds:
+        if (chunked := full._replace(chunks=MLP_CHUNKS)) in seconds:
             self._chunked = seconds[chunked] / seconds[full] - 1
 
     def _factor(self, count: int) -> float:
-        """Between the counts that were timed, each microbatch adds the same time."""
+        """Measured over estimated time for so many microbatches, interpolated in seconds."""
 
         def estimate_s(n: int) -> float:
             return n * self.layers(n).total(KEEP_ALL).seconds
@@ -166,7 +187,10 @@ class CostModel:
 
     @functools.cached_property
     def _network_s(self) -> float:
-        """Three rings over a weight that FSDP splits, and two over a gradient that has copies."""
+        """The time to exchange weights and gradients once.
+
+        A weight that FSDP splits goes around a ring three times, and a gradient with copies twice.
+        """
         cell, shape, seconds = self.cell, self.cell.layout.mesh_shape(), 0.0
         params = self.step.train_step.state_shapes.params
         trained = set(map(id, jax.tree.leaves(floats(params))))
@@ -184,6 +208,7 @@ class CostModel:
         return seconds
 
     def _workspace(self, plan: Plan, count: int, gradient_bytes: int) -> float:
+        """A guess at what one layer or the head needs while it runs, whichever is more."""
         layers = self.layers(count)
         block = WORKSPACE_FACTOR * max(cost.bytes for cost in layers.each(KEEP_ALL))
         block *= CHUNKED_WORKSPACE if plan.mlp_chunks != 1 else 1

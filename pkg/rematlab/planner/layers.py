@@ -36,7 +36,7 @@ class Passes(NamedTuple):
 
 
 class Layers:
-    """The blocks of a workload, at one size of microbatch. Use it within `program.tracing()`."""
+    """The blocks of a workload, at one size of microbatch. Use it within `step.tracing()`."""
 
     def __init__(self, parts: Parts, cell: Cell, rates: Rates) -> None:
         self.parts, self._cell, self.rates = parts, cell, rates
@@ -46,12 +46,12 @@ class Layers:
         self._traced = functools.cache(self._trace)
 
     def _seconds(self, closed: ClosedJaxpr, specs: Specs) -> float:
-        """By the roofline. This only ranks plans, so work that cannot be counted is left out."""
+        """A jaxpr's time by the roofline. To rank plans, uncountable work can be left out."""
         return block_s(self.parts.group.graph(live(closed), specs), self._cell, self.rates)
 
     @functools.cached_property
     def forward_s(self) -> list[float]:
-        """For a layer of each stack."""
+        """The time of the forward pass, for a layer of each stack."""
         parts, seconds = self.parts, []
         for stack, inputs in parts.stacks:
             with parts.group.tracing():
@@ -61,7 +61,7 @@ class Layers:
         return seconds
 
     def passes(self, block: Block, inputs: Any) -> Passes:
-        """For any function with a block's signature."""
+        """Trace both passes of any function with a block's signature, and count their costs."""
         recorded, group = self.parts.recorded(block, inputs), self.parts.group
         (recording, graph), (params, x, shared, ctx) = recorded, inputs
         outs, first = recording.jaxpr.out_avals, recording.output.num_leaves
@@ -89,17 +89,17 @@ class Layers:
     def each(self, choice: Choice, chunks: int = 1) -> list[Cost]:
         """The device's bytes and the time, for a layer of each stack."""
         names = {*choice.save, *choice.offload} - {BLOCK_INPUT}
-        points = []
+        costs = []
         for kept, *passes_s in self._traced(tuple(sorted(names)), chunks):
             moved = sum(kept.get(name, 0) for name in choice.offload)
             # Each pass hides only its own transfer, and the forward one is short.
             link_s = moved / self.rates.host_bandwidth
             step_s = sum(ResourceTimes(seconds, link_s).step_s for seconds in passes_s)
-            points.append(Cost(sum(kept.values()) - moved, step_s, host_bytes=moved))
-        return points
+            costs.append(Cost(sum(kept.values()) - moved, step_s, host_bytes=moved))
+        return costs
 
     def total(self, choice: Choice, chunks: int = 1) -> Cost:
-        """The same for all layers together."""
+        """The cost of a choice in all layers together."""
         pairs = list(zip(self.depths, self.each(choice, chunks), strict=True))
         return Cost(
             sum(n * p.bytes for n, p in pairs),
@@ -109,7 +109,7 @@ class Layers:
         )
 
     def enclosed_names(self, chunks: int) -> frozenset[str]:
-        """Those given within a loop or a branch of a block, from where XLA cannot offload."""
+        """The names given inside a block's loops or branches, from where XLA cannot offload."""
         named = Choice(tuple(self.parts.names()), ())
         with self.parts.group.tracing():
             jaxprs = [
@@ -121,17 +121,18 @@ class Layers:
         return frozenset(x.params["name"] for x in inner if x.primitive.name == "name")
 
     def _subsets(self) -> Iterator[tuple[str, ...]]:
+        """The sets of names that are tried, from the smallest."""
         base = self.total(RECOMPUTE_ALL)
         names = [n for n in self.parts.names() if self.total(Choice((n,), ())).bytes > base.bytes]
         level: list[tuple[str, ...]] = [()]
         while level:
             yield from level
             if len(names) > MAX_EXHAUSTIVE and level != [()]:
-                points = (self.total(Choice(save, ())) for save in level)
+                costs = (self.total(Choice(save, ())) for save in level)
                 best = sorted(
-                    points, key=lambda p: (p.seconds - base.seconds) / max(p.bytes - base.bytes, 1)
+                    costs, key=lambda p: (p.seconds - base.seconds) / max(p.bytes - base.bytes, 1)
                 )
-                level = [point.choice.save for point in best[:BEAM]]
+                level = [cost.choice.save for cost in best[:BEAM]]
             level = sorted({tuple(sorted({*s, n})) for s in level for n in names if n not in s})
 
     def choices(

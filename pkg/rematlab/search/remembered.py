@@ -23,7 +23,9 @@ def _code_digest() -> str:
     """Of the code that decides a search. A version number stays the same between releases."""
     package = Path(__file__).parents[1]
     paths = (
-        p for name in ("analysis", "ir", "remat", "search") for p in (package / name).rglob("*.py")
+        p
+        for name in ("analysis", "ir", "remat", "search", "upstream")
+        for p in (package / name).rglob("*.py")
     )
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()
 
