@@ -238,9 +238,11 @@ class CostModel:
         state = self._state(count, plan.fused_update, plan.streamed)
         # A fused update holds the whole batch's input, output and gradient of a layer.
         streams = 3 * count * max(layers.input_bytes) if fused and count > 1 else 0
+        # Dealing the batch out to microbatches copies it.
+        batch_bytes = self._batch_bytes * min(count, 2)
         return StepSettings(
             Plan(**{name: getattr(plan, name) for name in SETTINGS}),
-            sum(state) + self._batch_bytes + streams,
+            sum(state) + batch_bytes + streams,
             self._workspace(plan, count, state[2]),
             1 if fused else 1 / count,
             ResourceTimes(compute_s, host_s, rounds * self._network_s),
