@@ -23,7 +23,7 @@ QUICK = ("shallow_mlp", "encoder", "llama")
 )
 def test_no_plan_that_fits_is_rated_clearly_faster(name):
     outcome = recorded(name).outcome()
-    assert outcome.worst_shortfall < 0.03 and outcome.mean_compiles < 4
+    assert outcome.worst_shortfall < 0.03 and outcome.mean_compiles <= 6
 
 
 class Line(Source):

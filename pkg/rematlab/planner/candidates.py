@@ -88,8 +88,8 @@ class WorkloadSource(Source[WorkloadStep]):
 
     def _list(self, settings: StepSettings, host_room_bytes: float) -> list[Candidate]:
         room = (host_room_bytes - settings.host_bytes) / settings.share
-        fronts = self._layer_plans[settings.plan.mlp_chunks].fronts(room)
-        return [_candidate(settings, kind, cost) for kind in fronts for cost in fronts[kind]]
+        best = self._layer_plans[settings.plan.mlp_chunks].best(room)
+        return [_candidate(settings, kind, cost) for kind, cost in best]
 
     def candidates(self, budget_bytes: float, history: History[WorkloadStep]) -> list[Candidate]:
         def host_room_bytes(streamed: bool) -> float:

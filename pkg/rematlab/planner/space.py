@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rematlab.analysis.capacity import has_host_memory
@@ -97,9 +97,9 @@ def _by_layer(layers: Layers, choices: list[Choice]) -> Callable[[float], list[C
     return front
 
 
-def _last_layer(layers: Layers, choices: list[Choice]) -> Iterator[Cost]:
+def _last_layer(layers: Layers, pairs: Iterable[tuple[Choice, Choice]]) -> Iterator[Cost]:
     """The plans whose last layer keeps more than the others, which costs little memory."""
-    for first, last in itertools.combinations(choices, 2):
+    for first, last in pairs:
         if not last.offload and max(layers.depths) > 1:
             rule = LayerRule(start=-1, **last._asdict())
             cost = cost_of(layers, Plan(**first._asdict(), layers=(rule,)))
@@ -135,26 +135,32 @@ class LayerPlans:
         is_reversible = all(isinstance(stack.block, Reversible) for stack, _ in layers.parts.stacks)
         if is_reversible and not model.step.conditions.rounds_to_16_bits:
             plans["reversible"] = [Plan(schedule="reversible")]
-        self._costs = {
-            name: [cost_of(layers, plan) for plan in group if limits.allow(plan, cell)]
-            for name, group in plans.items()
-        }
+        self._groups = [
+            (kind, [cost_of(layers, plan) for plan in group if limits.allow(plan, cell)])
+            for kind, group in plans.items()
+        ]
+        self._most_host_bytes = max(cost.host_bytes for cost in self._groups[0][1])
         self._by_layer = None
         if limits.allow(Plan(layers=(LayerRule(start=-1),)), cell):
             self._by_layer = _by_layer(layers, choices)
-            self._costs["last layer"] = list(_last_layer(layers, choices))
-        self._most_host_bytes = max(cost.host_bytes for cost in self._costs["uniform"])
-        self._known = functools.cache(self._fronts)
+            # The other layers decide the real peak, so each of their choices also gets the fastest
+            # last layer, even where another pair beats that by count.
+            with_fastest = [(first, choices[-1]) for first in choices[:-1]]
+            for pairs in (itertools.combinations(choices, 2), with_fastest):
+                self._groups.append(("last layer", list(_last_layer(layers, pairs))))
+        self._known = functools.cache(self._best)
 
-    def _fronts(self, host_bytes: float) -> dict[str, list[Cost]]:
-        fronts = {
-            name: pareto(cost for cost in costs if cost.host_bytes <= host_bytes)
-            for name, costs in self._costs.items()
-        }
-        return fronts | ({"by layer": self._by_layer(host_bytes)} if self._by_layer else {})
+    def _best(self, host_bytes: float) -> list[tuple[str, Cost]]:
+        found = [
+            (kind, cost)
+            for kind, costs in self._groups
+            for cost in pareto(one for one in costs if one.host_bytes <= host_bytes)
+        ]
+        by_layer = self._by_layer(host_bytes) if self._by_layer else []
+        return found + [("by layer", cost) for cost in by_layer]
 
-    def fronts(self, host_bytes: float) -> dict[str, list[Cost]]:
-        """For each kind, the Pareto front of the plans that keep at most so much on the host."""
+    def best(self, host_bytes: float) -> list[tuple[str, Cost]]:
+        """Each kind's Pareto front, among the plans that keep at most so much on the host."""
         return self._known(host_bytes if host_bytes < self._most_host_bytes else math.inf)
 
 

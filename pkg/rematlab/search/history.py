@@ -14,7 +14,7 @@ from scipy.special import ndtr
 from rematlab.search.candidates import AnyStep, Candidate, Trial
 from rematlab.spec.errors import Unsupported
 
-# The standard deviation of a corrected guess, as a share of it, if the nearest trial is at a
+# The standard deviation of a corrected guess, as a share of it, if the only trial is at a
 # distance of 1, which is one differing trait. The variance grows in proportion to the distance.
 GUESS_ERROR = 0.15
 # Between any two candidates: the compiler lays out no two programs quite alike.
@@ -93,13 +93,15 @@ class History(Generic[AnyStep]):
             guess = new.guessed_bytes
             return Predictions(new.counted_bytes + guess, GUESS_ERROR * guess)
         old = _Table.of([trial.candidate for trial in self.trials])
-        distances = new.distances(old)
-        weights = distances**-2 / (distances**-2).sum(1, keepdims=True)
+        closeness = new.distances(old) ** -2
+        weights = closeness / closeness.sum(1, keepdims=True)
         seen = np.array([trial.peak_bytes for trial in self.trials]) - old.counted_bytes
         guess = weights @ (seen / old.guessed_bytes) * new.guessed_bytes
         # Where a guess is smaller than a trial's, what it stands for may not have shrunk with it.
         scale = np.maximum(abs(guess), abs(weights @ seen))
-        error = GUESS_ERROR * np.sqrt(distances.min(1)) * scale
+        # Several trials at one distance count as one that is nearer.
+        distance = closeness.sum(1) ** -0.5
+        error = GUESS_ERROR * np.sqrt(distance) * scale
         return Predictions(new.counted_bytes + guess, error)
 
     def host_room_bytes(
