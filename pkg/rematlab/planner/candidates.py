@@ -28,6 +28,8 @@ def _kept(fields: dict[str, Any]) -> Hashable:
 def _candidate(settings: StepSettings, kind: str, layers: Cost) -> Candidate:
     """The plan with these settings, whose layers have a schedule of this kind and this cost."""
     plan, fields = settings.plan, layers.choice
+    # The loop that keeps most decides a layer's workspace. A last layer on its own is no loop.
+    kept = _kept(fields["layers"][-1] if kind == "by layer" else fields)
     return Candidate(
         step_s=settings.step_s(layers) * (1 if kind == "uniform" else 1 + 2 * FEATURE_PENALTY),
         counted_bytes=settings.counted_bytes + settings.share * layers.bytes,
@@ -38,8 +40,8 @@ def _candidate(settings: StepSettings, kind: str, layers: Cost) -> Candidate:
             # This stands for `loss_chunks`, which change nothing while the head is below the peak.
             settings.workspace_bytes,
             kind,
-            # The loop that keeps most decides the workspace. A last layer on its own is no loop.
-            _kept(fields["layers"][-1] if kind == "by layer" else fields),
+            # This changes the workspace most, so it counts twice.
+            *[None if settings.peaks_in_head else kept] * 2,
         ),
         timing_group=plan.microbatches,
         make_plan=lambda: plan.replace(**fields | {"name": AUTO.name}),

@@ -39,7 +39,7 @@ from rematlab.turns import typical_seconds
 MLP_CHUNKS = 4
 MAX_TIMED_BLOCK_S = 2
 # A layer's backward pass works in about this many times what `none` keeps for it.
-WORKSPACE_FACTOR = 3
+WORKSPACE_FACTOR = 2
 CHUNKED_WORKSPACE = 0.8
 # Each feature beyond one list of names counts as this much slower, so that ties go to simple plans.
 FEATURE_PENALTY = 0.003
@@ -53,6 +53,7 @@ class StepSettings:
     Attributes:
         counted_bytes: State, batch and gradients.
         workspace_bytes: A guess at the rest, which compiling corrects.
+        peaks_in_head: Whether that is the head's workspace, and not a layer's.
         share: Of the layers' bytes, how much is held at one time.
         base: The step if nothing is recomputed.
         recompute_factor: From the layers' seconds by the roofline to real ones.
@@ -62,6 +63,7 @@ class StepSettings:
     plan: Plan
     counted_bytes: float
     workspace_bytes: float
+    peaks_in_head: bool
     share: float
     base: ResourceTimes
     recompute_factor: float
@@ -207,8 +209,8 @@ class CostModel:
             seconds += 2 * ring_s(size, copies, cell, self.rates) if is_trained else 0
         return seconds
 
-    def _workspace(self, plan: Plan, count: int, gradient_bytes: int) -> float:
-        """A guess at what one layer or the head needs while it runs, whichever is more."""
+    def _workspace(self, plan: Plan, count: int, gradient_bytes: int) -> tuple[float, float]:
+        """A guess at the bytes that one layer needs while it runs, and that the head does."""
         layers = self.layers(count)
         block = WORKSPACE_FACTOR * max(cost.bytes for cost in layers.each(KEEP_ALL))
         block *= CHUNKED_WORKSPACE if plan.mlp_chunks != 1 else 1
@@ -218,7 +220,7 @@ class CostModel:
             head += layers.parts.weight_bytes(layers.parts.head_inputs[0])
         # Without accumulation, the head runs before the layers' gradients exist.
         head -= gradient_bytes if count == 1 and not plan.updates_in_backward else 0
-        return max(block + weights, head, 1)
+        return max(block + weights, 1), head
 
     def settings(self, plan: Plan) -> StepSettings:
         """The settings of a plan of the planner's own, with their costs."""
@@ -240,10 +242,12 @@ class CostModel:
         streams = 3 * count * max(layers.input_bytes) if fused and count > 1 else 0
         # Dealing the batch out to microbatches copies it.
         batch_bytes = self._batch_bytes * min(count, 2)
+        in_layer, in_head = self._workspace(plan, count, state[2])
         return StepSettings(
             Plan(**{name: getattr(plan, name) for name in SETTINGS}),
             sum(state) + batch_bytes + streams,
-            self._workspace(plan, count, state[2]),
+            max(in_layer, in_head),
+            in_head > in_layer,
             1 if fused else 1 / count,
             ResourceTimes(compute_s, host_s, rounds * self._network_s),
             factor * self._recompute,

@@ -16,7 +16,7 @@ from rematlab.spec.errors import Unsupported
 
 # The standard deviation of a corrected guess, as a share of it, if the only trial is at a
 # distance of 1, which is one differing trait. The variance grows in proportion to the distance.
-GUESS_ERROR = 0.15
+GUESS_ERROR = 0.1
 # Between any two candidates: the compiler lays out no two programs quite alike.
 MIN_DISTANCE = 0.03
 

@@ -143,8 +143,12 @@ class Search(Generic[AnyStep]):
         return list(groups.values())[:RACERS]
 
     def widen(self, budget_bytes: float) -> None:
-        """Compile the best candidates of other timing groups, which may really be faster."""
-        for _ in range(RACERS - len(self.finalists(budget_bytes))):
+        """Compile the best candidates of other timing groups, which may really be faster.
+
+        A search that has been long already is not made longer.
+        """
+        spare_compiles = 2 * RACERS - self.history.compiles
+        for _ in range(min(RACERS - len(self.finalists(budget_bytes)), spare_compiles)):
             finalists = [trial.candidate for trial in self.finalists(budget_bytes)]
             covered = {None, *(one.timing_group for one in finalists)}
             close = self._untried(budget_bytes, under_s=(1 + RACE_WITHIN) * finalists[0].step_s)
