@@ -45,6 +45,7 @@ class Search(Generic[AnyStep]):
         say: Gets a line of text before and after each compile.
         max_compiles: For one budget.
         min_gain: Lower it where a compile is cheap, and raise it where it is very slow.
+        min_chance: To fit. Raise it where it does little harm to miss a plan that would.
     """
 
     def __init__(
@@ -54,10 +55,11 @@ class Search(Generic[AnyStep]):
         *,
         max_compiles: int = MAX_COMPILES,
         min_gain: float = MIN_GAIN,
+        min_chance: float = 0,
     ) -> None:
         self.source, self.say = source, say
         self.history: History[AnyStep] = History()
-        self._max_compiles, self._min_gain = max_compiles, min_gain
+        self._max_compiles, self._min_gain, self._min_chance = max_compiles, min_gain, min_chance
 
     def fastest(self, budget_bytes: int) -> Planned:
         """The whole search, with its race. Raises NothingFits."""
@@ -93,6 +95,7 @@ class Search(Generic[AnyStep]):
         seconds = np.array([one.step_s for one in faster])
         chances = self.history.predict(faster).chances(budget_bytes)
         is_worth_it = chances * (1 - seconds / best_s) >= MIN_EXPECTED_SAVING
+        is_worth_it &= chances >= self._min_chance
         if is_worth_it.any():
             return faster[np.argmax(is_worth_it * chances * (1 / seconds - 1 / best_s))]
         # The smallest plans are tried against the odds, before saying that nothing fits.
@@ -116,7 +119,9 @@ class Search(Generic[AnyStep]):
 
     def compile(self, candidate: Candidate) -> Trial[AnyStep] | None:
         """Compile a candidate, and record the result. None if the step cannot run under it."""
-        self.say(f"Compile {self.history.compiles + 1}: {candidate.plan.describe()}")
+        plan = candidate.plan
+        layout = f"{plan.layout.describe()}; " if plan.layout else ""
+        self.say(f"Compile {self.history.compiles + 1}: {layout}{plan.describe()}")
         try:
             with heartbeat("compiling"):
                 trial = self.source.compile(candidate)
