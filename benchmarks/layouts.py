@@ -16,7 +16,7 @@ import jax
 from benchmarks.contenders import cell_of
 from rematlab.analysis.host_budget import host_budget_bytes
 from rematlab.cells.estimate.step import abstract_step
-from rematlab.planner.layouts.option import Estimate
+from rematlab.planner.layouts.estimate import Estimate
 from rematlab.planner.layouts.proof import estimated_plan
 from rematlab.runtime.process import set_up
 from rematlab.scoreboard.runs import Run, published_runs

@@ -2,27 +2,31 @@
 
 import json
 import threading
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
 import rematlab
 from rematlab import InputError, NothingFits, Plan, Unsupported
 from rematlab.cells.estimate.step import abstract_model, abstract_step
-from rematlab.planner.layouts import proof
-from rematlab.planner.layouts.option import Estimate, Option
+from rematlab.planner.layouts import proof, search, source
+from rematlab.planner.layouts.estimate import Estimate
 from rematlab.planner.layouts.space import device_counts, layouts_of
-from rematlab.planner.limits import NO_LIMITS
+from rematlab.spec.layout import Layout
 from tests import helpers
 from tests.helpers import TINY_LLAMA, cell
 from tests.loop.runs import config_of, start
 from tests.planner.cases import every_plan, quiet
+from tests.planner.fixed_peaks import planned
 from tests.remat.cut.test_checkpoint import arguments, scanned
 from tests.test_jit import step_of
 
 WIDE = {"name": "wide", "base": "mlp", "width": 512, "layers": 4, "dropout": 0}
 # Three matrices a layer, each in float32 with two moments.
 WIDE_STATE = 4 * 3 * 512**2 * 4 * 3
+ONE_LAYER = {"name": "mlp", "layers": 1}
+DEEP = WIDE | {"layers": 8}
+SPLIT = Layout(devices=4, sharding="fsdp")
 ON_TPUS = {"target": "tpu-v5e", "optimizer": "adamw", "batch_size": 256}
 
 
@@ -62,67 +66,89 @@ def test_the_count_grows_until_the_state_fits(share, least):
 
 
 def test_a_plan_that_the_compiler_refutes_is_never_returned(monkeypatch):
-    compile_traced, peaks = proof.compile_traced, []
+    compile_traced, peaks = source.compile_traced, []
 
     def larger(traced):
         compiled = compile_traced(traced)
         peaks.append(compiled.peak_bytes)
         return type(compiled)(**vars(compiled) | {"peak_bytes": 2**40})
 
-    monkeypatch.setattr(proof, "compile_traced", larger)
+    monkeypatch.setattr(source, "compile_traced", larger)
     with pytest.raises(NothingFits, match="That was on 2 devices"):
         rematlab.plan({"name": "mlp", "layers": 2}, "1GiB", devices=2, sharding="auto")
     assert 1 <= len(peaks) <= 6
 
 
 def test_more_devices_are_tried_once_the_compiler_refutes_the_fewest(monkeypatch):
-    def compiled(option, estimate, *_):
-        peak = estimate.peak_bytes if option.cell.devices > 1 else 2**50
-        option.compiled[estimate.cell.plan] = peak if peak < 2**50 else None
-        return proof._Proof(option, estimate, None, SimpleNamespace(peak_bytes=peak), peak < 2**50)
+    one, lines = cell(ONE_LAYER, "full", devices="auto", **ON_TPUS), []
+    found, compiled = planned(
+        monkeypatch, one, lambda x: x.peak_bytes if x.cell.devices > 1 else None, lines.append
+    )
+    assert [x.cell.devices for x in compiled] == [1, 4]
+    assert (found.devices, found.fewest_devices, found.compiles) == (4, 4, 2)
+    assert "Compile 1: 1 device; recompute each block" in lines
+    assert "1 device: the compiler found that its plans do not fit" in found.runners_up
 
-    monkeypatch.setattr(proof, "_proof", compiled)
-    one = cell({"name": "mlp", "layers": 1}, devices="auto", **ON_TPUS)
-    proofs = proof._first_proofs(proof._searched(one, abstract_model(one), quiet, NO_LIMITS))
-    assert [(x.option.cell.devices, x.fits) for x in proofs] == [(1, False), (4, True)]
+
+@pytest.mark.parametrize(("factor", "compiles"), [(1, 1), (1.5, 2)])
+def test_one_compile_corrects_an_estimate_that_is_low_throughout(monkeypatch, factor, compiles):
+    settings = {"target": "tpu-v5e", "sharding": "auto", "batch_size": 2**15}
+    plain = Estimate.of(abstract_step(cell(DEEP, "none", **settings | {"sharding": "dp"})))
+    one = cell(DEEP, "auto", memory_limit=plain.peak_bytes, **settings)
+    found, compiled = planned(monkeypatch, one, lambda x: factor * x.peak_bytes)
+    assert found.peak_bytes <= plain.peak_bytes
+    assert len([x for x in compiled if not x.cell.plan.unroll]) == compiles
+
+
+def test_the_first_plan_for_experts_leaves_room_for_the_low_estimate(monkeypatch):
+    settings = {"target": "h100", "devices": 4, "optimizer": "adamw", "seq_len": 2, "batch_size": 4}
+    model = TINY_LLAMA | {"layers": 8, "experts": 2, "experts_per_token": 1}
+    whole = Estimate.of(abstract_step(cell(model, "full", sharding="dp", **settings)))
+    monkeypatch.setattr(search, "layouts_of", lambda *_: [whole.cell.layout, SPLIT])
+    one = cell(model, "full", sharding="auto", memory_limit=whole.peak_bytes, **settings)
+    assert proof.estimated_plan(one, quiet).layout.sharding == "dp"
+    found, _ = planned(monkeypatch, one, lambda x: 1.25 * x.peak_bytes)
+    assert (found.sharding, found.compiles) == ("fsdp", 1)
 
 
 @pytest.mark.parametrize(
-    ("counts", "fitting", "expected"),
+    ("counts", "fitting", "expected", "answer", "fewest"),
     [
-        ([8, 4, 1], {8, 4, 1}, [8, 1]),
-        # The fewest become the leader, and are not compiled again.
-        ([8, 1], {1}, [8, 1]),
-        ([256, 128, 64, 32, 16, 8, 1], {1}, [256, 128, 64, 32, 16, 1]),
+        ([1, 4, 8], {1, 4, 8}, [8, 1], 8, 1),
+        ([1, 4, 8], {4, 8}, [8, 1, 4], 8, 4),
+        # The fewest become the cheapest that is left, and are not compiled again.
+        ([1, 8], {1}, [8, 1], 1, 1),
+        ([1, 8, 16, 32, 64, 128, 256], {1}, [256, 128, 64, 32, 16, 1], 1, 1),
     ],
 )
 def test_the_fewest_devices_are_compiled_beside_the_best_and_count_among_the_six(
-    monkeypatch, counts, fitting, expected
+    monkeypatch, counts, fitting, expected, answer, fewest
 ):
-    both, compiled = threading.Barrier(2, timeout=30), []
+    both, estimate, lines = threading.Barrier(2, timeout=30), Estimate.of, []
 
-    def compile_(program, _=0):
-        compiled.append(devices := program.cell.devices)
-        if devices in (counts[0], 1):
+    def peak_bytes(one):
+        if one.cell.devices in (counts[-1], 1):
             both.wait()
-        return SimpleNamespace(peak_bytes=2**20, host_bytes=0, fits=lambda _: devices in fitting)
+        return one.peak_bytes if one.cell.devices in fitting else None
 
-    def program(one, _):
-        traced = SimpleNamespace(cell=one, lower=lambda: traced)
-        return SimpleNamespace(traced=traced)
+    def cheaper_on_more(step):
+        return replace(estimate(step), step_s=step.devices**-2, peak_bytes=2**29)
 
-    monkeypatch.setattr(proof, "WorkloadStep", program)
-    monkeypatch.setattr(proof, "compile_traced", compile_)
-    monkeypatch.setattr(proof, "compile_lowered", compile_)
-    monkeypatch.setattr(proof, "embedded_bytes", lambda _: 0)
-    cells = [cell({"name": "mlp", "layers": 1}, devices=n, **ON_TPUS) for n in counts]
-    options = [Option(x, abstract_model(x), NO_LIMITS, 2**30, is_streamed=False) for x in cells]
-    for option in options:
-        option.solve()
-    search = SimpleNamespace(cell=cells[0], options=options, say=quiet, run=lambda _: None)
-    search.leader = lambda: next((one for one in options if one.best), None)
-    assert [x.option.cell.devices for x in proof._first_proofs(search)] == expected
-    assert sorted(compiled) == sorted(expected)
+    monkeypatch.setattr(Estimate, "of", cheaper_on_more)
+    monkeypatch.setattr(search, "device_counts", lambda _: counts)
+    one = cell(ONE_LAYER, "full", devices="auto", sharding="dp", memory_limit=2**30, **ON_TPUS)
+    found, compiled = planned(monkeypatch, one, peak_bytes, lines.append)
+    assert [int(x.split()[2]) for x in lines if x.startswith("Compile")] == expected
+    assert len(compiled) == found.compiles == len(expected)
+    assert (found.devices, found.fewest_devices) == (answer, fewest)
+
+
+@pytest.mark.parametrize(("saving", "devices"), [(0.01, 1), (0.03, 4)])
+def test_counts_within_two_percent_tie_and_the_smaller_wins(monkeypatch, saving, devices):
+    estimate, seconds = Estimate.of, {1: 1, 4: (1 - saving) / 4, 8: 1}
+    monkeypatch.setattr(Estimate, "of", lambda x: replace(estimate(x), step_s=seconds[x.devices]))
+    one = cell(ONE_LAYER, "full", devices="auto", sharding="dp", **ON_TPUS)
+    assert proof.estimated_plan(one, quiet).layout.devices == devices
 
 
 def test_a_layout_that_cannot_run_the_policy_hides_none_that_can():

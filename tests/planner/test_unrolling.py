@@ -1,7 +1,5 @@
 """The last step of `sharding: auto`."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import rematlab
@@ -9,13 +7,15 @@ from rematlab import Plan
 from rematlab.cells.estimate.row import estimated_row
 from rematlab.cells.estimate.step import abstract_model, abstract_step
 from rematlab.planner.layouts import proof
-from rematlab.planner.layouts.option import Estimate, Option
+from rematlab.planner.layouts.estimate import Estimate
+from rematlab.planner.layouts.plans import LayoutPlans
 from rematlab.planner.layouts.unrolling import _estimates, unrolled
 from rematlab.planner.limits import NO_LIMITS, Limits
 from rematlab.planner.maxtext import plan_settings
 from tests.cells.test_targets import need
 from tests.helpers import TINY_LLAMA, cell
 from tests.planner.cases import quiet
+from tests.planner.fixed_peaks import planned
 
 NAMES = Plan(save=["qkv", "context", "attn_out", "mlp_in"])
 SMALL = {"name": "small", "base": "mlp", "layers": 2, "dropout": 0}
@@ -25,13 +25,16 @@ NARROW = {"batch_size": 4, "seq_len": 128, "kernels": "fused_attention", "target
 
 def solved(plan=NAMES, model=TINY_LLAMA, limits=NO_LIMITS, policy="auto", budget=2**40, **settings):
     one = cell(model, policy, **NARROW | settings)
-    option = Option(one, abstract_model(one), limits, budget, is_streamed=False)
-    return option, Estimate.of(abstract_step(one.replace(plan=plan), option.workload))
+    plans = LayoutPlans(one, abstract_model(one), limits, must_stream=False)
+    plans.budget_bytes = budget
+    return plans, Estimate.of(abstract_step(one.replace(plan=plan), plans.workload))
 
 
 @pytest.fixture(scope="module")
 def winner():
-    return solved()
+    plans, looped = solved()
+    plans.estimate_bound()
+    return plans, looped
 
 
 def test_unrolled_layers_keep_what_a_loop_would_redo(winner):
@@ -44,12 +47,12 @@ def test_unrolled_layers_keep_what_a_loop_would_redo(winner):
 def test_only_our_own_models_get_microbatches_to_make_room(
     winner, monkeypatch, built_in, microbatches
 ):
-    option, looped = solved(budget=unrolled(*winner).peak_bytes - 1)
-    option.bound = looped
-    monkeypatch.setattr(option.workload.checks, "built_in", built_in)
-    tried = list(_estimates(option, looped))
+    plans, looped = solved(budget=unrolled(*winner).peak_bytes - 1)
+    plans.bound = looped
+    monkeypatch.setattr(plans.workload.checks, "built_in", built_in)
+    tried = list(_estimates(plans, looped))
     assert {one.cell.plan.microbatches for one in tried} == microbatches
-    assert option.should_fit(tried[-1]) == built_in
+    assert plans.should_fit(tried[-1]) == built_in
 
 
 def test_a_layout_that_was_given_stays_in_a_loop_as_it_does_with_a_compiler():
@@ -75,9 +78,9 @@ def test_the_answer_says_what_its_runners_up_are_compared_with():
 
 
 def test_it_keeps_to_what_maxtext_can_run():
-    option, looped = solved(limits=Limits(maxtext=True))
-    option.bound = looped
-    found = unrolled(option, looped).cell
+    plans, looped = solved(limits=Limits(maxtext=True))
+    plans.bound = looped
+    found = unrolled(plans, looped).cell
     settings = plan_settings(found.plan, found)
     assert (settings["remat_policy"], settings["scan_layers"]) == ("none", False)
 
@@ -96,13 +99,17 @@ def test_what_stays_in_a_loop(case):
     assert unrolled(*solved(**case)) is None
 
 
-@pytest.mark.parametrize(("fits", "earlier", "is_taken"), [(1, 1, 1), (0, 1, 0), (1, 6, 0)])
+@pytest.mark.parametrize(
+    ("fits", "most", "compiles", "is_taken"), [(1, 6, 2, True), (0, 6, 2, False), (1, 1, 1, False)]
+)
 def test_it_is_the_answer_only_once_it_is_compiled_and_fits(
-    winner, monkeypatch, fits, earlier, is_taken
+    monkeypatch, fits, most, compiles, is_taken
 ):
-    monkeypatch.setattr(proof, "unrolled", lambda option, looped: looped)
-    monkeypatch.setattr(proof, "_proof", lambda *_: SimpleNamespace(fits=fits))
-    looped = proof._Proof(*winner, None, None, True)
-    proofs = [looped] * earlier
-    assert (proof._unrolled_if_better(looped, proofs, quiet) is not looped) == is_taken
-    assert len(proofs) == min(earlier + 1, 6)
+    def peak_bytes(estimate):
+        return estimate.peak_bytes if fits or not estimate.cell.plan.unroll else None
+
+    monkeypatch.setattr(proof, "MAX_COMPILES", most)
+    one = cell(SMALL, "auto", target="h100", sharding="auto")
+    found, _ = planned(monkeypatch, one, peak_bytes)
+    assert (bool(found.plan.unroll), found.compiles) == (is_taken, compiles)
+    assert any("not unrolled" in line for line in found.runners_up) == is_taken

@@ -35,6 +35,7 @@ def _candidate(settings: StepSettings, kind: str, layers: Cost) -> Candidate:
         counted_bytes=settings.counted_bytes + settings.share * layers.bytes,
         guessed_bytes=settings.workspace_bytes,
         host_bytes=settings.host_bytes + settings.share * layers.host_bytes,
+        # layouts/estimate.py reads the first six by position.
         traits=(
             *(plan.microbatches, plan.fused_update, plan.streamed, plan.mlp_chunks),
             # This stands for `loss_chunks`, which change nothing while the head is below the peak.

@@ -1,7 +1,6 @@
-"""What the planner measures on the spot: the device's rates, blocks, and whole steps."""
+"""What the planner measures on the spot: the time of a few blocks."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,12 +9,11 @@ import numpy as np
 
 from rematlab.analysis.compiler import Compiled
 from rematlab.cells.residuals import Parts
-from rematlab.cells.workload_step import WorkloadStep
 from rematlab.remat.schedule import SideInputs
 from rematlab.remat.stack import run_stack
 from rematlab.remat.trees import floats, with_floats
 from rematlab.spec.plan import Plan
-from rematlab.turns import CompiledTrainStep, Run, own_work, sharing_inputs, typical_seconds
+from rematlab.turns import Run, own_work
 from rematlab.workload import Stack, Tree
 
 TIMED_LAYERS = 2
@@ -65,12 +63,3 @@ def block_run(blocks: Compiled, capacity_bytes: int) -> Run | None:
     if not blocks.fits(capacity_bytes / 2):
         return None
     return functools.partial(blocks.runnable(), *_filled(blocks.runnable().args_info[0]))
-
-
-@own_work()
-def race(
-    program: WorkloadStep, steps: Sequence[jax.stages.Compiled], seconds: float = 6
-) -> list[float]:
-    """The times of steps that were compiled for a program's cell, under various plans."""
-    shared = sharing_inputs([CompiledTrainStep(step, program.inputs) for step in steps])
-    return typical_seconds(shared.runs, seconds, shared.prepare)

@@ -1,7 +1,7 @@
-"""Searches device counts and layouts on the estimate alone.
+"""Searches device counts and layouts on the estimate alone, by branch and bound.
 
-No plan beats a layout's step without recomputation, and one trace gives that bound. So layouts are
-solved in the order of their bounds, until the next bound is no better than a plan that fits.
+No plan beats a layout's step without recomputation, and one trace gives that bound. So a layout is
+solved only if its bound is clearly better than the best plan found so far.
 """
 
 import bisect
@@ -9,11 +9,11 @@ import math
 
 from rematlab.analysis.capacity import has_host_memory
 from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.cells.analysis import state_row
 from rematlab.cells.environment import budget_of
+from rematlab.cells.state_sizes import state_row
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.planner.layouts.count import Count
-from rematlab.planner.layouts.option import Option
+from rematlab.planner.layouts.count import DeviceCount
+from rematlab.planner.layouts.plans import LayoutPlans
 from rematlab.planner.layouts.space import device_counts, layouts_of
 from rematlab.planner.limits import Limits
 from rematlab.progress import Say
@@ -28,116 +28,108 @@ from rematlab.workload import Workload
 # Counts whose device-hours are this close tie, and a layout must promise this much to be solved.
 TIE = 0.02
 # Beyond the first that fits each count, at most so many layouts are solved.
-MAX_RIVALS = 8
+MAX_FURTHER_LAYOUTS = 8
 
 
 class LayoutSearch:
-    """For a cell whose sharding or device count is `auto`, at its global batch."""
+    """The search for a cell whose sharding or device count is `auto`, at its global batch.
+
+    Attributes:
+        further_layouts_left: How many may still be solved, beyond the first that fits each count.
+    """
 
     def __init__(self, cell: Cell, workload: Workload, limits: Limits, say: Say) -> None:
-        self.cell, self.limits, self.say, self._workload = cell, limits, say, workload
-        self._by_devices: dict[int, Count] = {}
+        self.cell, self.workload, self._limits, self._say = cell, workload, limits, say
         alone = cell.laid_out(Layout()).replace(plan=Plan(), batch_size=1)
-        program = WorkloadStep(alone, workload, devices=[ABSTRACT_DEVICE])
-        row = state_row(program)
+        step = WorkloadStep(alone, workload, devices=[ABSTRACT_DEVICE])
+        row = state_row(step)
         self._state_bytes = row["param_bytes"] + row["optimizer_bytes"]
         wants_to_stream = limits.allow(Plan(streamed=True), alone) and cell.plan == AUTO
         self._can_stream = cell.plan.streamed or (
-            wants_to_stream and program.train_step.can_fuse and has_host_memory(cell.target)
+            wants_to_stream and step.train_step.can_fuse and has_host_memory(cell.target)
         )
+        self._device_counts = device_counts(cell)
+        self._counts: dict[int, DeviceCount] = {}
         self._most_shards = 0
+        self.further_layouts_left = MAX_FURTHER_LAYOUTS
 
-    def _option(self, layout: Layout) -> Option | None:
-        """None if the state alone does not fit."""
-        cell, shards = self.cell.laid_out(layout), layout.weight_shards
-        self._most_shards = max(self._most_shards, shards)
-        budget, state = budget_of(cell), self._state_bytes / shards
-        if state > budget + (host_budget_bytes(cell) if self._can_stream else 0):
-            return None
-        return Option(cell, self._workload, self.limits, budget, is_streamed=state > budget)
+    def cheapest(self) -> LayoutPlans | None:
+        """The layout whose best plan takes the fewest device-seconds; ties go to fewer devices.
 
-    def _count(self, devices: int) -> Count:
-        if devices not in self._by_devices:
-            layouts = layouts_of(self.cell, self._workload, devices)
-            options = list(filter(None, map(self._option, layouts)))
-            self._by_devices[devices] = Count(options, self.say)
-        return self._by_devices[devices]
-
-    @property
-    def _counts(self) -> list[Count]:
-        return list(self._by_devices.values())
+        None if nothing should fit. If a layout's budget has changed, a further call goes on with
+        whatever may now be better.
+        """
+        self._solve_counts_that_hold_the_state()
+        self._solve_further_layouts()
+        self._solve_counts_that_stream_the_state()
+        self._solve_further_layouts()
+        if not self.layouts:
+            raise self._why_no_layout()
+        most_s = (1 + TIE) * self._best_device_s
+        tied = (one for one in self.layouts if one.best and one.device_s <= most_s)
+        return min(tied, key=lambda one: (one.cell.devices, one.device_s), default=None)
 
     @property
-    def _cheapest(self) -> float:
-        return min((count.cost for count in self._counts), default=math.inf)
+    def layouts(self) -> list[LayoutPlans]:
+        """All layouts whose bound was estimated."""
+        return [one for count in self._counts.values() for one in count.layouts if one.has_bound]
+
+    def smallest(self) -> LayoutPlans:
+        """The solved layout that comes nearest to fitting."""
+        solved = (one for one in self.layouts if one.is_solved)
+        return min(solved, key=lambda one: one.smallest.peak_bytes)
 
     @property
-    def _to_beat(self) -> float:
-        return self._cheapest / (1 + TIE)
+    def _best_device_s(self) -> float:
+        return min((count.device_s for count in self._counts.values()), default=math.inf)
 
-    def _go_up(self) -> None:
-        """From the fewest devices that hold the state."""
-        for devices in device_counts(self.cell):
-            count = self._count(devices)
-            # With yet more devices, each has less work to hide its transfers behind.
-            if count.holds_state and not count.solve_first(self._to_beat) and count.bounded:
+    def _count(self, devices: int) -> DeviceCount:
+        """A count with its layouts, less those under which the state alone does not fit."""
+        if devices not in self._counts:
+            layouts = []
+            for layout in layouts_of(self.cell, self.workload, devices):
+                self._most_shards = max(self._most_shards, layout.weight_shards)
+                cell = self.cell.laid_out(layout)
+                excess_bytes = self._state_bytes / layout.weight_shards - budget_of(cell)
+                if excess_bytes <= (host_budget_bytes(cell) if self._can_stream else 0):
+                    layouts.append(LayoutPlans(cell, self.workload, self._limits, excess_bytes > 0))
+            self._counts[devices] = DeviceCount(layouts, self._say)
+        return self._counts[devices]
+
+    def _solve_counts_that_hold_the_state(self) -> None:
+        """Find a plan for each, from the fewest devices up to a count that cannot win.
+
+        Yet more devices cannot win either: each has less work to hide its transfers behind.
+        """
+        for count in map(self._count, self._device_counts):
+            to_beat_s = self._best_device_s / (1 + TIE)
+            if count.holds_state and not count.solve_first(to_beat_s) and count.layouts:
                 break
 
-    def _go_down(self) -> None:
-        """Counts that stream their state, while they may win. Then only the fewest matter."""
+    def _solve_counts_that_stream_the_state(self) -> None:
+        """Find a plan for each smaller count while they tie, and then the fewest that fit."""
+        usable = [count for count in self._counts.values() if count.layouts]
+        smaller = [count for count in usable if not count.holds_state]
+        last_s = next((count.device_s for count in usable if count.holds_state), 0)
+        while smaller and last_s < (1 + TIE) * self._best_device_s:
+            count = smaller.pop()
+            last_s = count.device_s if count.solve_first() else last_s
+        if last_s < math.inf:
+            bisect.bisect(smaller, False, key=lambda x: x.solve_first() and x.device_s < math.inf)
 
-        def fits(count: Count) -> bool:
-            return count.solve_first(math.inf) and count.cost < math.inf
+    def _solve_further_layouts(self) -> None:
+        """Solve other layouts of the counts that have a plan, if they may win."""
+        for count in sorted(self._counts.values(), key=lambda one: one.device_s):
+            while (
+                self.further_layouts_left
+                and count.device_s < math.inf
+                and count.solve_next(self._best_device_s / (1 + TIE))
+            ):
+                self.further_layouts_left -= 1
 
-        counts = [count for count in self._counts if count.has_layouts and not count.holds_state]
-        larger = next((one for one in self._counts if one.holds_state and one.bounded), None)
-        while counts and not (larger and larger.cost == math.inf):
-            if larger and larger.cost > (1 + TIE) * self._cheapest:
-                bisect.bisect_left(counts, True, key=fits)
-                return
-            count = counts.pop()
-            larger = count if count.solve_first(math.inf) else larger
-
-    def _solve_rivals(self, most: int) -> int:
-        """Other layouts of the counts that have a plan. Returns how many more may be solved."""
-        for count in sorted(self._counts, key=lambda one: one.cost):
-            while most and count.cost < math.inf and (rival := count.next_under(self._to_beat)):
-                count.solve(rival)
-                most -= 1
-        return most
-
-    def run(self, most_rivals: int = MAX_RIVALS) -> None:
-        """Find a plan for each count that may be the cheapest, and then try other layouts.
-
-        Once a compile has refuted a plan, a further call goes on with what may now be better.
-        """
-        self._go_up()
-        most_rivals = self._solve_rivals(most_rivals)
-        self._go_down()
-        self._solve_rivals(most_rivals)
-        if not self.options:
-            raise self._why_none()
-
-    @property
-    def options(self) -> list[Option]:
-        """All that have a bound."""
-        return [option for count in self._counts for option in count.bounded]
-
-    def leader(self) -> Option | None:
-        """The cheapest that should fit, on the fewest devices among those that tie."""
-        fitting = [option for option in self.options if option.best]
-        cheapest = min((option.cost for option in fitting), default=0)
-        tied = (option for option in fitting if option.cost <= (1 + TIE) * cheapest)
-        return min(tied, key=lambda option: (option.cell.devices, option.cost), default=None)
-
-    def smallest(self) -> Option:
-        """The solved one that comes nearest to fitting."""
-        solved = (option for option in self.options if option.is_solved)
-        return min(solved, key=lambda option: option.least.peak_bytes)
-
-    def _why_none(self) -> Unsupported | NothingFits:
+    def _why_no_layout(self) -> Unsupported | NothingFits:
         cell = self.cell
-        refusals = [error for count in self._counts for error in count.refusals]
+        refusals = [error for count in self._counts.values() for error in count.refusals]
         if refusals and cell.batch_size % cell.devices == 0:
             return refusals[0]
         if not (self._most_shards or cell.chooses_devices):

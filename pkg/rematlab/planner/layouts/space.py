@@ -13,7 +13,7 @@ from rematlab.workload import Workload
 
 
 def device_counts(cell: Cell) -> list[int]:
-    """Those that the cell's hardware comes in, or the one that the cell gives."""
+    """The numbers of devices that the cell's hardware comes in, or the one that the cell gives."""
     if not (cell.chooses_devices and cell.target):
         return [cell.devices]
     per_host, counts = cell.devices_per_host or cell.target.devices_per_host, []
@@ -47,7 +47,7 @@ def _divisible(cell: Cell, workload: Workload) -> dict[str, int]:
 
 
 def layouts_of(cell: Cell, workload: Workload, devices: int) -> list[Layout]:
-    """All that can run the cell's batch on so many devices. A degree that it sets is kept."""
+    """The layouts that split the cell's batch over so many devices. A degree it sets is kept."""
     per_host = cell.replace(devices=devices).per_host
     is_open = cell.sharding == CHOSEN
 
@@ -81,15 +81,15 @@ def layouts_of(cell: Cell, workload: Workload, devices: int) -> list[Layout]:
     return found
 
 
-def leads_to(first: Layout, second: Layout) -> bool:
-    """Whether the second only splits further what the first does."""
-    kinds = {one.preset._replace(splits_matmuls=False) for one in (first, second)}
-    divides = all(getattr(second, key) % getattr(first, key) == 0 for key in PARALLEL_KEYS)
-    return first != second and len(kinds) == 1 and divides
+def splits_further(layout: Layout, simpler: Layout) -> bool:
+    """Whether a layout is the simpler one with higher degrees of parallelism."""
+    kinds = {one.preset._replace(splits_matmuls=False) for one in (layout, simpler)}
+    divides = all(getattr(layout, key) % getattr(simpler, key) == 0 for key in PARALLEL_KEYS)
+    return layout != simpler and len(kinds) == 1 and divides
 
 
-def relieving(layouts: list[Layout]) -> list[Layout]:
-    """Two that gather fewer weights than plain FSDP, and so may be faster where that is slow."""
+def gathering_less(layouts: list[Layout]) -> list[Layout]:
+    """Two layouts that gather fewer weights than plain FSDP, and so may beat its bound."""
     fsdp = [one for one in layouts if one.sharding in ("fsdp", "fsdp_tp")]
     spread = [one for one in fsdp if one.group == one.expert_parallel <= one.per_host]
     halved = [one for one in fsdp if one.group == one.tensor_parallel == 2]
