@@ -95,7 +95,9 @@ class StepModel:
             one.front(own, kept(one.graph, own), self._shares(one, self._stored_share, host_share))
             for one, own in zip(self._functions, spans, strict=True)
         ]
-        return list(map(self._total, _at_each_size(fronts)))
+        plans = map(self._total, _at_each_size(fronts))
+        # One that neither costs nor saves anything is the plain step.
+        return [one for one in plans if one.seconds or one.bytes < self.plain_bytes]
 
     def cut_anywhere(self, host_bytes: float) -> list[Cost]:
         """The fastest plan for each size, of those that offload at most so many bytes."""
