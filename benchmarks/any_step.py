@@ -24,7 +24,8 @@ from flax import nnx
 import rematlab
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.function_step import Call
-from rematlab.ir.flops import live, matmul_flops
+from rematlab.ir.flops import matmul_flops
+from rematlab.ir.pruning import live
 from rematlab.search.segments.candidates import PLAIN
 from rematlab.spec.target import resolve_target
 

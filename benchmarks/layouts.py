@@ -14,8 +14,8 @@ from contextlib import suppress
 import jax
 
 from benchmarks.contenders import cell_of
-from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.cells.estimate.step import abstract_step
+from rematlab.cells.environment import host_budget_bytes
+from rematlab.cells.estimate.abstract import abstract_step
 from rematlab.planner.layouts.estimate import Estimate
 from rematlab.planner.layouts.proof import estimated_plan
 from rematlab.runtime.process import set_up

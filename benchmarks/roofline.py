@@ -14,7 +14,7 @@ from benchmarks.contenders import LARGE, Contender, cell_of, large_matmul, ours
 from benchmarks.race import race
 from rematlab.analysis.roofline import Rates, resource_times
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.ir.flops import live
+from rematlab.ir.pruning import live
 from rematlab.runtime.process import set_up
 
 

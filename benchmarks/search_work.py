@@ -17,8 +17,8 @@ import jax
 from benchmarks.any_step import load
 from rematlab.analysis.compiler import Compiled
 from rematlab.analysis.function_step import Call
+from rematlab.analysis.jaxpr_counts import JaxprCounts
 from rematlab.analysis.rates import local_rates
-from rematlab.analysis.step_reading import StepReading
 from rematlab.remat.cut.graph import Graph
 from rematlab.search import remembered
 from rematlab.search.segments.candidates import PLAIN, SegmentSource
@@ -57,7 +57,7 @@ def main() -> None:
         remembered.path_of(plain, 1, True)
         SegmentSource(plain, print, 1)
     with _timed("advice", own):
-        reading = StepReading(unchanged.traced)
+        reading = JaxprCounts(unchanged.traced)
         reading.wraps(None, 1)
     saved_bytes = sum(map(reading.forward.kept_bytes, reading.forward.kept))
     stats = SimpleNamespace(argument_size_in_bytes=0, temp_size_in_bytes=saved_bytes)

@@ -15,7 +15,7 @@ _MODULES = {
     "spec.plan": ("Plan",),
     "workload": ("Chain", "Context", "Frozen", "Positionwise", "Reversible", "Stack", "Workload"),
     "models.adapter": ("from_model",),
-    "models.own_step": ("from_step",),
+    "models.from_step": ("from_step",),
     "_inspect": ("inspect",),
     "analysis.absent": ("target_devices",),
     "models.build": ("make_workload",),

@@ -8,6 +8,7 @@ from rematlab.spec.config import one_cell
 from rematlab.spec.errors import InputError
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import budget_bytes
+from rematlab.upstream.start_up import set_default_variables
 
 
 def inspect(
@@ -33,6 +34,7 @@ def inspect(
     >>> inspect(jax.grad(loss), jnp.ones((8, 8)), jax.ShapeDtypeStruct((100, 8), "float32")).flops
     25600.0
     """
+    set_default_variables()
     limit = budget_bytes(budget)
     if callable(function):
         if settings:

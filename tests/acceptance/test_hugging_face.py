@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import rematlab
 from rematlab import Plan, make_workload
-from rematlab.cells.parameter_counts import parameter_counts
+from rematlab.cells.state_sizes import parameter_counts
 from rematlab.loop.evaluation import final_stream
 from rematlab.models.decoding import Decoder
 from rematlab.models.hf_files import Tensors

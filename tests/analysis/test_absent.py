@@ -15,7 +15,7 @@ from rematlab.analysis.absent import on_target
 from rematlab.analysis.compiler import compile_traced, peak_bytes
 from rematlab.analysis.offloading import check_offloading
 from rematlab.cells.estimate.row import estimated_row
-from rematlab.ir.flops import live
+from rematlab.ir.pruning import live
 from rematlab.spec.target import resolve_target
 from tests.cells.test_targets import need
 from tests.helpers import cell, python

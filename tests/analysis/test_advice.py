@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from rematlab.analysis.step_reading import StepReading
+from rematlab.analysis.jaxpr_counts import JaxprCounts
 
 WIDTH, HIDDEN, LAYERS = 4, 32, 3
 KEY = jax.random.key(0)
@@ -253,7 +253,7 @@ MODELS = [
 @pytest.mark.parametrize(("make", "how"), MODELS, ids=[make.__name__ for make, _ in MODELS])
 def test_the_advised_checkpoint_saves_memory_and_changes_no_result(make, how):
     step, weights = make(unwrapped)
-    plain = StepReading(traced := jax.jit(step).trace(weights))
+    plain = JaxprCounts(traced := jax.jit(step).trace(weights))
     (advice,) = (one for one in plain.wraps(None, 1) if one.name.lower().endswith("block"))
     assert how in str(advice)
     # The same weights must serve, so that a user's checkpoints still load.
@@ -263,6 +263,6 @@ def test_the_advised_checkpoint_saves_memory_and_changes_no_result(make, how):
         lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, expected
     )
     before, after = (
-        sum(row["bytes"] for row in one.forward.saved()) for one in (plain, StepReading(followed))
+        sum(row["bytes"] for row in one.forward.saved()) for one in (plain, JaxprCounts(followed))
     )
     assert before - after >= advice.frees_bytes > 0

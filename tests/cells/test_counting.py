@@ -5,7 +5,8 @@ import pytest
 from rematlab import Unsupported
 from rematlab.cells.residuals import Parts
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.ir.flops import live, matmul_flops
+from rematlab.ir.flops import matmul_flops
+from rematlab.ir.pruning import live
 from tests.helpers import TINY, analysis, cell
 
 B, S, D, F, L = 8, 256, 192, 768, 12

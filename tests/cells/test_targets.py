@@ -9,10 +9,10 @@ import pytest
 
 from rematlab import InputError, Unsupported, read_summary
 from rematlab.analysis import absent
-from rematlab.analysis.compiler import needed_bytes
 from rematlab.analysis.roofline import Rates, resource_times
 from rematlab.results.store import read_checked
 from rematlab.spec.target import resolve_target
+from rematlab.upstream.xla_compiler import needed_bytes
 from tests.helpers import TINY, analysis, cell, python
 
 

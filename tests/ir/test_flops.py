@@ -19,12 +19,14 @@ from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.estimate.fusion import fused
 from rematlab.analysis.estimate.graph import graph_of
 from rematlab.analysis.estimate.memory import peak
+from rematlab.analysis.jaxpr_counts import JaxprCounts
 from rematlab.analysis.roofline import Rates, resource_times
 from rematlab.analysis.step import kernels_of
-from rematlab.analysis.step_reading import StepReading
-from rematlab.ir.flops import Uncountable, live, matmul_flops
-from rematlab.ir.jaxprs import array_bytes, closed_over_bytes
+from rematlab.ir.flop_rules import Uncountable
+from rematlab.ir.flops import matmul_flops
 from rematlab.ir.primitives import TABLE
+from rematlab.ir.pruning import live
+from rematlab.ir.sizes import array_bytes, closed_over_bytes
 
 N = 12
 MATMUL = 2 * N**3
@@ -209,7 +211,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_flops_and_time_are_right_or_unknown(name):
     function, matmuls, has_time = CASES[name]
-    reading = StepReading(jax.jit(function).trace(SQUARE))
+    reading = JaxprCounts(jax.jit(function).trace(SQUARE))
     assert reading.flops == (matmuls and matmuls * MATMUL)
     if has_time:
         assert resource_times(reading.jaxpr, FLOPS_ONLY).step_s == pytest.approx(reading.flops)
@@ -223,7 +225,7 @@ def test_any_gradient_has_its_saved_bytes_and_an_estimate(name):
     def loss(x):
         return jnp.exp(CASES[name].function(jnp.sin(x))).sum()
 
-    reading = StepReading(jax.jit(jax.grad(loss)).trace(SQUARE))
+    reading = JaxprCounts(jax.jit(jax.grad(loss)).trace(SQUARE))
     saved = {row["name"]: row["bytes"] for row in reading.forward.saved()}
     assert saved["(exp)"] == saved["(cos)"] == reading.forward.gradient_bytes == 4 * N * N
     assert all(wrap.frees_bytes > 0 for wrap in reading.wraps(None, 1))
@@ -280,7 +282,7 @@ def test_recomputed_flops_count_under_either_of_jaxs_checkpoints(remat3):
     before = jax.config.jax_remat3
     jax.config.update("jax_remat3", remat3)
     try:
-        reading = StepReading(jax.jit(jax.value_and_grad(loss, (0, 1))).trace(SQUARE, SQUARE))
+        reading = JaxprCounts(jax.jit(jax.value_and_grad(loss, (0, 1))).trace(SQUARE, SQUARE))
     finally:
         jax.config.update("jax_remat3", before)
     # Each layer runs forward twice, and has two matmuls backward.
@@ -311,7 +313,7 @@ def test_saved_bytes_under_a_partly_manual_shard_map_are_those_of_the_whole_arra
     gradient = jax.grad(lambda x: jnp.sin(x).sum())
     split = {"in_specs": jax.P("manual"), "out_specs": jax.P("manual")}
     step = jax.shard_map(gradient, mesh=mesh, axis_names={"manual"}, **split)
-    (cosine,) = StepReading(jax.jit(step).trace(SQUARE)).forward.saved()
+    (cosine,) = JaxprCounts(jax.jit(step).trace(SQUARE)).forward.saved()
     assert cosine["bytes"] == 4 * N * N
 
 

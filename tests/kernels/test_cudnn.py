@@ -11,10 +11,11 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 from jax.experimental import serialize_executable
 from jax.interpreters import mlir
 
-from rematlab.absent_platform import tracing_for
+from rematlab.analysis.absent import tracing_for
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.ir.flops import live, matmul_flops
+from rematlab.ir.flops import matmul_flops
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.pruning import live
 from rematlab.ir.scopes import STAND_IN_SCOPE
 from rematlab.kernels import attention as chooser
 from rematlab.kernels import cudnn

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from rematlab import Context, make_workload
-from rematlab.ir.flops import live, matmul_flops
+from rematlab.ir.flops import matmul_flops
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.pruning import live
 from rematlab.kernels import masked, strips
 from rematlab.kernels.attention import attention
 from rematlab.kernels.cudnn import with_named_residuals

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from jax.experimental.pallas.ops.tpu import splash_attention as library
 
 from rematlab import Context
-from rematlab.absent_platform import tracing_for
-from rematlab.ir.flops import Uncountable, equation_flops, live, matmul_flops
+from rematlab.analysis.absent import tracing_for
+from rematlab.ir.flop_rules import Uncountable
+from rematlab.ir.flops import equation_flops, matmul_flops
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.pruning import live
 from rematlab.ir.scopes import SPLASH_SCOPE
 from rematlab.kernels import hardware, splash
 from rematlab.kernels.attention import attention
@@ -23,7 +25,7 @@ from rematlab.remat.stack import as_plan
 from rematlab.spec.layout import Layout
 from rematlab.spec.target import resolve_target
 from rematlab.train.mesh import ABSTRACT_DEVICE, make_mesh
-from rematlab.train.step import Step
+from rematlab.train.step import TrainStep
 from tests.helpers import TENSOR_2, TINY_LLAMA, cell, distance, under_mesh
 
 MODEL = TINY_LLAMA | {"width": 64, "layers": 2, "dropout": 0}
@@ -201,7 +203,7 @@ def test_a_step_lowers_for_an_absent_tpu(sharding, mesh, plan, share, count):
     mesh = make_mesh([ABSTRACT_DEVICE] * 8, layout)
     with tracing_for("tpu"):
         plan = as_plan("full").replace(**plan)
-        step = Step(workload, optax.sgd(0.1), plan, mesh, layout).trace(batch)
+        step = TrainStep(workload, optax.sgd(0.1), plan, mesh, layout).trace(batch)
     text = step.lower(lowering_platforms=("tpu",)).as_text()
     calls = [line for line in text.splitlines() if "@tpu_custom_call" in line]
     assert len(calls) == len(kernels_in(live(step.jaxpr))) == count

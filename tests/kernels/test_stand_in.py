@@ -12,9 +12,10 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 import rematlab
-from rematlab.absent_platform import tracing_for
-from rematlab.ir.flops import live, matmul_flops
+from rematlab.analysis.absent import tracing_for
+from rematlab.ir.flops import matmul_flops
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.pruning import live
 from rematlab.ir.scopes import STAND_IN_SCOPE
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.target import resolve_target

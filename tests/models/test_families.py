@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from rematlab import InputError, make_workload
-from rematlab.cells.parameter_counts import parameter_counts
+from rematlab.cells.state_sizes import parameter_counts
 from rematlab.spec.catalog import resolve_model
 from tests.models.test_architectures import from_config, sizes
 

@@ -12,8 +12,9 @@ from scipy.special import expit, softmax
 import rematlab
 from rematlab import Context, InputError, Unsupported
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.ir.flops import live, matmul_flops, useful_flops
+from rematlab.ir.flops import matmul_flops, useful_flops
 from rematlab.ir.jaxprs import dtypes_in, equations
+from rematlab.ir.pruning import live
 from rematlab.kernels import cpu, grouped, large_loss
 from rematlab.models.frozen import quantized, widened
 from rematlab.models.ops import Ops

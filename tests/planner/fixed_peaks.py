@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from rematlab.analysis.compiler import Compiled
-from rematlab.cells.estimate.step import abstract_model
+from rematlab.cells.estimate.abstract import abstract_model
 from rematlab.planner.layouts import source
 from rematlab.planner.layouts.proof import cheapest
 from rematlab.planner.limits import NO_LIMITS

@@ -8,7 +8,7 @@ import pytest
 
 import rematlab
 from rematlab import InputError, NothingFits, Plan, Unsupported
-from rematlab.cells.estimate.step import abstract_model, abstract_step
+from rematlab.cells.estimate.abstract import abstract_model, abstract_step
 from rematlab.planner.layouts import proof, search, source
 from rematlab.planner.layouts.estimate import Estimate
 from rematlab.planner.layouts.space import device_counts, layouts_of

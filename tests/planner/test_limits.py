@@ -15,9 +15,11 @@ from rematlab import progress as heartbeat
 from rematlab.analysis import host_budget
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.analysis import verdict
+from rematlab.cells.environment import host_budget_bytes
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.cli.app import app
-from rematlab.ir.jaxprs import equations, size_bytes
+from rematlab.ir.jaxprs import equations
+from rematlab.ir.sizes import size_bytes
 from rematlab.planner.candidates import WorkloadSource
 from rematlab.planner.largest_batch import largest_batch
 from rematlab.planner.limits import Limits
@@ -58,7 +60,7 @@ def host(monkeypatch):
         monkeypatch.setattr(f"rematlab.{module}.compile_traced", compile_)
     for module in ("planner.candidates", "planner.space", "search.segments.candidates"):
         monkeypatch.setattr(f"rematlab.{module}.has_host_memory", lambda target: True)
-    for module in ("analysis.host_budget", "search.segments.candidates"):
+    for module in ("cells.environment", "search.segments.candidates"):
         monkeypatch.setattr(f"rematlab.{module}.host_share_bytes", lambda *_: host.bytes)
     monkeypatch.setattr("rematlab.search.race.MAX_RACED_STEP_S", 0)
     return host
@@ -66,8 +68,8 @@ def host(monkeypatch):
 
 def test_the_devices_of_a_host_share_nine_tenths_of_it():
     target = {"name": "mine", "base": "h100", "host_memory": "2TB"}
-    assert host_budget.host_budget_bytes(cell(target=target, devices=64)) == 225e9
-    assert host_budget.host_budget_bytes(cell(target=target, devices=2)) == 900e9
+    assert host_budget_bytes(cell(target=target, devices=64)) == 225e9
+    assert host_budget_bytes(cell(target=target, devices=2)) == 900e9
 
 
 @pytest.mark.parametrize(("variable", "gib"), [("", 64), ("100", 100), ("5000", 450)])

@@ -4,8 +4,8 @@ import pytest
 
 import rematlab
 from rematlab import Plan
+from rematlab.cells.estimate.abstract import abstract_model, abstract_step
 from rematlab.cells.estimate.row import estimated_row
-from rematlab.cells.estimate.step import abstract_model, abstract_step
 from rematlab.planner.layouts import proof
 from rematlab.planner.layouts.estimate import Estimate
 from rematlab.planner.layouts.plans import LayoutPlans

@@ -16,10 +16,15 @@ from rematlab.loop.fit import Trained
 from rematlab.results import schema
 from rematlab.search.planned import Planned
 from rematlab.spec import catalog, cell, config, model, plan, target, training
-from rematlab.train.step import Step
+from rematlab.train.step import TrainStep
 
 # Users get these from public functions, without importing them.
-RETURNED = (Step, Planned, Trained, Inspection)
+RETURNED = (TrainStep, Planned, Trained, Inspection)
+
+
+def _name(kind):
+    """As the records have it. Users never write these names."""
+    return "Step" if kind is TrainStep else kind.__name__
 
 
 def _parameters(function):
@@ -46,7 +51,7 @@ def _signatures():
     for kind in _classes():
         for name in _members(kind):
             if inspect.isfunction(member := getattr(kind, name)) or inspect.ismethod(member):
-                found[f"{kind.__name__}.{name}"] = _parameters(member)
+                found[f"{_name(kind)}.{name}"] = _parameters(member)
     return found
 
 
@@ -82,7 +87,7 @@ def describe():
         "choices": (*cell.DTYPES, *cell.OPTIMIZERS, *cell.KERNELS, *cell.SHARDINGS),
         "statuses": schema.STATUSES,
         "rules": _rules(),
-        **{f"keys of {kind.__name__}": kind.model_fields for kind in values},
+        **{f"keys of {_name(kind)}": kind.model_fields for kind in values},
         **{f"members of {k.__name__}": {*_members(k), *_fields(k)} for k in _classes()},
         **{
             f"flags of {name}": [flag for one in command.params for flag in one.opts]

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from jax.ad_checkpoint import checkpoint_name
 
 from rematlab import InputError, Plan, Positionwise, Reversible, Unsupported, apply_stack
-from rematlab.ir.flops import live, matmul_flops
+from rematlab.ir.flops import matmul_flops
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.pruning import live
 from rematlab.remat.binomial import extra_steps, timetable
 from tests.helpers import distance
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from rematlab import InputError
-from rematlab.measure import attempt, outcome
+from rematlab.measure import outcome, run_stage
 from rematlab.measure.stage_table import COMPILE
 from tests.helpers import cell
 
@@ -34,11 +34,11 @@ def test_on_several_hosts_only_a_lost_peer_is_not_reported(monkeypatch, tmp_path
     folder = tmp_path / "cell"
     folder.mkdir()
     (folder / "cell.json").write_text(cell(devices=2, devices_per_host=1).to_json())
-    monkeypatch.setattr(attempt, "_make_records", fail)
-    monkeypatch.setattr("sys.meta_path", list(attempt.sys.meta_path))
+    monkeypatch.setattr(run_stage, "_make_records", fail)
+    monkeypatch.setattr("sys.meta_path", list(run_stage.sys.meta_path))
     monkeypatch.delenv("XLA_FLAGS", raising=False)
 
-    code = attempt.attempt(COMPILE, [folder / "compile.parquet"], tmp_path, tmp_path)
+    code = run_stage.run_stage(COMPILE, [folder / "compile.parquet"], tmp_path, tmp_path)
 
     assert code == (1 if kind else outcome.RANK_LOST)
     assert list(outcome.reported(tmp_path)) == ([kind] if kind else [])

@@ -1,6 +1,5 @@
 """Stand-ins for an accelerator's compiler and allocator, which fail in XLA's words."""
 
-import os
 from types import SimpleNamespace
 
 import jax
@@ -10,14 +9,13 @@ import pytest
 import rematlab
 from rematlab.analysis.compiler import compile_traced
 from rematlab.measure import gradients, memory
-from rematlab.measure.attempt import _as_result
 from rematlab.measure.references import stock_layers
+from rematlab.measure.run_stage import _as_result
 from rematlab.planner.timing import block_run
 from rematlab.runtime.exhaustion import is_out_of_memory
 from rematlab.turns import Runnable
-from rematlab.upstream.xla_log import without_size_lines
 from tests.cells.test_targets import need
-from tests.helpers import cell, python
+from tests.helpers import cell
 
 XlaError = jax.errors.JaxRuntimeError
 PLENTY = 2**34
@@ -160,22 +158,3 @@ def test_inspect_says_when_xla_recomputes_by_itself(rows, recomputes):
     # Without recomputing, the input and eight outputs are alive at once.
     assert (found.peak_bytes < 9 * 4 * x.size) == recomputes
     assert ("Warning: XLA recomputes" in str(found)) == recomputes
-
-
-def test_xlas_lines_about_size_do_not_reach_the_terminal(capfd):
-    need("h100")
-    # JAX has started, so it is too late for a log level.
-    jax.devices()
-    too_large = jax.ShapeDtypeStruct((2**18, 2**17), "float32")
-    assert not rematlab.inspect(lambda x: jnp.sin(x).T, too_large, target="h100").fits
-    with without_size_lines(), without_size_lines():
-        os.write(2, b"any other line\n")
-    assert capfd.readouterr().err == "any other line\n"
-
-
-def test_the_last_words_of_a_compiler_that_dies_do():
-    script = (
-        "import os; from rematlab.upstream.xla_log import without_size_lines\n"
-        "with without_size_lines(): os.write(2, b'Check failed'); os._exit(134)"
-    )
-    assert "Check failed" in python("-c", script, check=False).stderr

@@ -10,8 +10,8 @@ import pytest
 from rematlab import InputError, Plan, Unsupported, make_step, make_workload
 from rematlab.analysis.collectives import transfers
 from rematlab.analysis.hlo import Module
-from rematlab.cells.analysis import state_row
 from rematlab.cells.residuals import Parts
+from rematlab.cells.state_sizes import state_row
 from rematlab.cells.workload_step import WorkloadStep
 from tests.cells.test_targets import need
 from tests.helpers import TINY_LLAMA, cell, distance, python

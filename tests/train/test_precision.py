@@ -10,7 +10,7 @@ import pytest
 
 import rematlab
 from rematlab import Plan
-from rematlab.measure.gradients import KEEP_GRADIENT
+from rematlab.measure.references.stock_layers import KEEP_GRADIENT
 from tests.helpers import analysis, cell, distance, flat
 
 LM = {"name": "lm", "base": "byte_lm", "layers": 1, "width": 8, "mlp": 8, "heads": 1}

@@ -3,7 +3,7 @@ import pytest
 
 from rematlab import Plan, Unsupported, make_workload
 from rematlab.analysis.collectives import first_group
-from rematlab.cells.analysis import state_row
+from rematlab.cells.state_sizes import state_row
 from rematlab.cells.workload_step import WorkloadStep
 from tests.helpers import TINY, TINY_LLAMA, cell, distance
 from tests.train.draws import train

@@ -1,9 +1,10 @@
 """Devices that are not here, which the real compiler can still compile for."""
 
+import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding, make_single_device_sharding
 
+from rematlab.absent_platform import ABSENT_HARDWARE
 from rematlab.ir.jaxprs import equations
 from rematlab.spec.chips import Tpu
 from rematlab.spec.errors import InputError, Unsupported
@@ -71,6 +73,22 @@ def target_devices(target: str | dict[str, Any], count: int = 1) -> list[Any]:
     if resolved is None:
         raise InputError("target: local devices are present. Use jax.devices()")
     return list(devices_of(resolved, count))
+
+
+@contextlib.contextmanager
+def tracing_for(target: Target | str | None) -> Iterator[None]:
+    """A context that picks kernels for an absent target; with None, for the devices that are here.
+
+    A bare "gpu" stands for a card with every kernel, and "tpu" for any TPU.
+    """
+    hardware = (target.platform, target.chip) if isinstance(target, Target) else (target, None)
+    with ABSENT_HARDWARE(hardware), contextlib.ExitStack() as stack:
+        if target:
+            # Only a trace for absent hardware loads our kernels.
+            from rematlab.kernels.stand_in import replacing_cudnn
+
+            stack.enter_context(replacing_cudnn())
+        yield
 
 
 def _is_array(leaf: Tree) -> bool:

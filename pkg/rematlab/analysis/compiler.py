@@ -1,8 +1,6 @@
 """Compiles a traced program, and reads its memory even where that does not fit."""
 
-import functools
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Protocol
@@ -12,14 +10,12 @@ from jax.core import ShapedArray
 
 from rematlab.analysis.absent import without_placeholder_shardings
 from rematlab.analysis.offloading import CANNOT_OFFLOAD
-from rematlab.ir.jaxprs import array_bytes, closed_over_bytes, equations
-from rematlab.runtime import host
+from rematlab.ir.jaxprs import equations
+from rematlab.ir.sizes import array_bytes, closed_over_bytes
 from rematlab.runtime.exhaustion import is_out_of_memory, memory_reason
 from rematlab.spec.errors import NothingFits, Unsupported
 from rematlab.spec.units import format_bytes
 from rematlab.upstream import xla_compiler
-from rematlab.upstream.xla_compiler import needed_bytes
-from rematlab.upstream.xla_log import without_size_lines
 
 MAX_TENSOR_BYTES = 2**53
 XLA_RECOMPUTES = "XLA recomputes more than the plan says, which FLOPs and estimates leave out"
@@ -93,16 +89,6 @@ def peak_bytes(stats: MemoryStats, memory: str = "") -> int:
     return argument + output - alias + temp
 
 
-@functools.cache
-def _has_gpu_compiler() -> bool:
-    return "jax-cuda" in host.versions()
-
-
-def _compile(lowered: jax.stages.Lowered, options: dict[str, str | bool]) -> jax.stages.Compiled:
-    with without_size_lines() if _has_gpu_compiler() else nullcontext():
-        return xla_compiler.compile_with(lowered, options)
-
-
 def embedded_bytes(traced: jax.stages.Traced) -> int:
     """Bytes of the closed-over arrays that JAX embeds in the program, which XLA does not count."""
     return closed_over_bytes(traced.jaxpr) if xla_compiler.embeds_constants() else 0
@@ -144,16 +130,16 @@ def compile_lowered(
     start = time.perf_counter()
     refusal = None
     try:
-        executable = _compile(lowered, options | always)
+        executable = xla_compiler.compile_with(lowered, options | always)
     except jax.errors.JaxRuntimeError as error:
         if xla_compiler.refuses_host_buffer_in_loop(error):
             raise Unsupported(CANNOT_OFFLOAD) from None
         refusal = memory_reason(error)
-        if (needed := needed_bytes(str(error))) is not None:
+        if (needed := xla_compiler.needed_bytes(str(error))) is not None:
             return Compiled(needed, time.perf_counter() - start, refusal=refusal)
         if not (is_out_of_memory(error) and jax.default_backend() == "gpu"):
             raise
-        executable = _compile(lowered, xla_compiler.UNTUNED | always)
+        executable = xla_compiler.compile_with(lowered, xla_compiler.UNTUNED | always)
     seconds, stats = time.perf_counter() - start, executable.memory_analysis()
     assert stats is not None
     stats = _with_embedded(stats, embedded) if embedded else stats

@@ -15,14 +15,9 @@ from rematlab.analysis.tensors import name_and_source, tensor_row
 from rematlab.ir.flop_rules import Uncountable, manual_devices
 from rematlab.ir.flops import equation_flops
 from rematlab.ir.interpret import interpret
-from rematlab.ir.jaxprs import (
-    array_bytes,
-    bodies,
-    equations,
-    size_bytes,
-    type_of,
-)
+from rematlab.ir.jaxprs import bodies, equations, type_of
 from rematlab.ir.primitives import Kind, kind_of, traits_of
+from rematlab.ir.sizes import array_bytes, size_bytes
 from rematlab.spec.values import Row
 from rematlab.upstream.jaxprs import scan_counts
 

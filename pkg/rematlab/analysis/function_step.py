@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from rematlab.absent_platform import tracing_for
-from rematlab.analysis.absent import on_target, own_shardings
+from rematlab.analysis.absent import on_target, tracing_for
 from rematlab.analysis.compiler import Compiled, check_sizes
 from rematlab.analysis.jittable import Arguments, Jittable, as_jittable
 from rematlab.analysis.rates import device_rates
 from rematlab.analysis.roofline import resource_times
 from rematlab.analysis.step import Step
-from rematlab.ir.flops import Uncountable
+from rematlab.ir.flop_rules import Uncountable
 from rematlab.ir.jaxprs import equations, narrowest_dtype
 from rematlab.remat.cut.checkpoint import Choosing, Watch, choosing
 from rematlab.remat.cut.graph import Graph
@@ -26,6 +25,7 @@ from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
 from rematlab.turns import Runnable
+from rematlab.upstream.jitted import own_shardings
 from rematlab.workload import Tree
 
 

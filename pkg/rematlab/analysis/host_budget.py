@@ -8,7 +8,6 @@ import psutil
 from rematlab import ranks
 from rematlab.analysis.compiler import Compiled
 from rematlab.runtime import host
-from rematlab.spec.cell import Cell
 from rematlab.spec.target import Target
 from rematlab.spec.units import format_bytes
 
@@ -27,11 +26,6 @@ def host_share_bytes(target: Target | None, devices_per_host: int) -> int:
         given = os.environ.get(host.PINNED_VARIABLE, "").strip()
         share = min(share, (int(given) if given.isdecimal() else host.DEFAULT_PINNED_GIB) * 2**30)
     return int(-ranks.largest(-share))
-
-
-def host_budget_bytes(cell: Cell) -> int:
-    """What each of a cell's devices may keep in its host's memory."""
-    return host_share_bytes(cell.target, cell.per_host)
 
 
 def job_can_hold(compiled: Compiled) -> bool:

@@ -13,10 +13,10 @@ from rematlab.analysis.capacity import device_capacity
 from rematlab.analysis.compiler import XLA_RECOMPUTES, Compiled, compile_traced
 from rematlab.analysis.function_step import Call
 from rematlab.analysis.hlo import Module
+from rematlab.analysis.jaxpr_counts import JaxprCounts
 from rematlab.analysis.jittable import Jittable
 from rematlab.analysis.modules import by_line, by_module
 from rematlab.analysis.saved_text import advice_blocks, tensor_blocks
-from rematlab.analysis.step_reading import StepReading
 from rematlab.display import Block, Shown, Table
 from rematlab.progress import heartbeat
 from rematlab.remat.cut.objects import NnxObjects
@@ -128,7 +128,7 @@ def inspect_function(
         raise InputError("shapes: holds no array to place on the target. Pass at least one")
     step = Call.of(function, shapes, hardware).under(_plan_for(function, shapes, target))
     with heartbeat("compiling"):
-        compiled, reading = compile_traced(step.traced), StepReading(step.traced)
+        compiled, reading = compile_traced(step.traced), JaxprCounts(step.traced)
     devices, kind = step.devices, (hardware or jax.local_devices()[0]).device_kind
     budget = budget or getattr(function, "budget_bytes", None) or device_capacity(hardware, devices)
     saved = [{k: v for k, v in row.items() if k != "count"} for row in reading.forward.saved()]

@@ -10,8 +10,8 @@ from jax.extend.core import Jaxpr
 from rematlab.analysis.compiler import Compiled
 from rematlab.analysis.estimate.fusion import Fused, fused
 from rematlab.analysis.estimate.graph import graph_of
-from rematlab.ir.flops import live
-from rematlab.ir.jaxprs import closed_over_bytes
+from rematlab.ir.pruning import live
+from rematlab.ir.sizes import closed_over_bytes
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
 from rematlab.turns import Runnable

@@ -4,7 +4,8 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from rematlab.ir.jaxprs import array_bytes, source_line
+from rematlab.ir.jaxprs import source_line
+from rematlab.ir.sizes import array_bytes
 from rematlab.spec.values import Row
 
 

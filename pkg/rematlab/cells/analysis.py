@@ -7,16 +7,15 @@ from jax.extend.core import Jaxpr
 from rematlab.analysis.collectives import transfers
 from rematlab.analysis.compiler import XLA_RECOMPUTES, Compiled
 from rematlab.analysis.hlo import Module
-from rematlab.analysis.host_budget import host_budget_bytes, host_reason
-from rematlab.analysis.step_reading import substituted
+from rematlab.analysis.host_budget import host_reason
+from rematlab.analysis.jaxpr_counts import substituted
 from rematlab.analysis.timeline import timeline
 from rematlab.cells.caveats import target_warnings
 from rematlab.cells.cell_step import CellStep, plain_plan
-from rematlab.cells.environment import environment_row, environment_warnings
+from rematlab.cells.environment import environment_row, environment_warnings, host_budget_bytes
 from rematlab.cells.estimate.speed import flop_columns
-from rematlab.cells.state_sizes import state_row as state_row
 from rematlab.cells.steps import settings_not_taken
-from rematlab.ir.flops import Uncountable
+from rematlab.ir.flop_rules import Uncountable
 from rematlab.spec.cell import Cell
 from rematlab.spec.units import format_bytes
 from rematlab.spec.values import Row
@@ -86,11 +85,6 @@ def verdict(row: Row, compiled: Compiled) -> Row:
     if compiled.refusal and row["peak_bytes"] <= limit:
         reason = f"the compiler ran out of the device's memory: {compiled.refusal}"
     return {"status": "oom", "reason": reason}
-
-
-def estimated_s(step: CellStep, compiled: Compiled) -> float | None:
-    """The step's estimated time, if it was compiled for a target."""
-    return step.estimated_s(compiled) if step.target and compiled.stats else None
 
 
 def analyse(step: CellStep, plain_steps: PlainSteps | None = None) -> Analysis:

@@ -12,7 +12,8 @@ from rematlab.analysis.estimate.work import Work, work_of
 from rematlab.analysis.function_step import Call
 from rematlab.analysis.step import Step, kernels_of
 from rematlab.cells.caveats import as_computed
-from rematlab.ir.flops import Uncountable, matmul_flops, useful_flops
+from rematlab.ir.flop_rules import Uncountable
+from rematlab.ir.flops import matmul_flops, useful_flops
 from rematlab.models.user import ignored_settings
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan

@@ -8,6 +8,7 @@ from rematlab.analysis.capacity import (
     default_budget,
     device_capacity,
 )
+from rematlab.analysis.host_budget import host_share_bytes
 from rematlab.runtime import host
 from rematlab.spec.cell import Cell
 from rematlab.spec.values import Row
@@ -54,3 +55,8 @@ def environment_warnings(cell: Cell) -> list[str]:
 def budget_of(cell: Cell) -> int:
     """The cell's `memory_limit`, or what JAX may use of its device, less the margin."""
     return cell.memory_limit or default_budget(capacity_bytes(cell), cell.target)
+
+
+def host_budget_bytes(cell: Cell) -> int:
+    """What each of a cell's devices may keep in its host's memory."""
+    return host_share_bytes(cell.target, cell.per_host)

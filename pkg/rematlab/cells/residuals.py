@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jax.extend.core import JaxprEqn, Var
 from rematlab.analysis.estimate.graph import Graph
 from rematlab.analysis.tensors import name_and_source, tensor_row
 from rematlab.cells.on_device import Group, Specs, local_shape
-from rematlab.cells.workload_step import WorkloadStep
 from rematlab.ir.checkpoint_names import names_on
 from rematlab.ir.jaxprs import Atom, bodies, equations, type_of
 from rematlab.ir.primitives import traits_of
@@ -27,6 +26,9 @@ from rematlab.train.fsdp import gathered
 from rematlab.train.passes import embed_block, first_context, head_block
 from rematlab.train.update import microbatch_count
 from rematlab.workload import Block, Stack, Tree
+
+if TYPE_CHECKING:
+    from rematlab.cells.workload_step import WorkloadStep
 
 
 class Recorded(NamedTuple):
@@ -72,7 +74,7 @@ def _kept_names(recording: Recording) -> set[str]:
 class Parts:
     """The blocks of a cell's workload, each with the shapes of its inputs for one microbatch.
 
-    Use it within `program.tracing()`.
+    Use it within `step.tracing()`.
 
     Attributes:
         stacks: Each stack, and its block's arguments.
@@ -80,8 +82,8 @@ class Parts:
         group: The devices that those shapes are for.
     """
 
-    def __init__(self, program: WorkloadStep, size: int | None = None) -> None:
-        cell, workload = program.cell, program.workload
+    def __init__(self, step: "WorkloadStep", size: int | None = None) -> None:
+        cell, workload = step.cell, step.workload
         self._workload = workload
         self._gathered, self.group = cell.layout.splits_weights, Group(cell.layout)
         per_device = cell.batch_size // cell.batch_shards
@@ -90,7 +92,7 @@ class Parts:
         self._copies = microbatches if cell.plan.updates_in_backward else 1
         size = (size or per_device // microbatches) * self.group.batch_shards
         ctx = jax.eval_shape(lambda: first_context(0, jnp.uint32(0), jnp.arange(size)))
-        batch = program.batch_shapes(size)
+        batch = step.batch_shapes(size)
         params = jax.eval_shape(lambda: workload.init(jax.random.key(0)))
         self.stacks = []
         x, shared = jax.eval_shape(workload.embed, params["outer"], batch, ctx)
@@ -99,7 +101,7 @@ class Parts:
                 x, shared = jax.eval_shape(stack.enter, params["outer"], (x, shared), batch, ctx)
             self.stacks.append((stack, (layer_shapes(stacked), x, shared, ctx)))
         self.head_inputs = (params["outer"], x, batch, ctx)
-        stored = program.train_step.state_shapes.params
+        stored = step.train_step.state_shapes.params
         self._weight_specs = {
             id(inputs[0]): [jax.P(*gathered(x.sharding.spec)[1:]) for x in jax.tree.leaves(own)]
             for (_, inputs), own in zip(self.stacks, stored["stacks"], strict=True)

@@ -6,12 +6,11 @@ import jax
 
 from rematlab.analysis.absent import devices_of
 from rematlab.analysis.function_step import Call
-from rematlab.cells.cell_step import CellStep
-from rematlab.cells.cell_step import Model as Model
+from rematlab.cells.cell_step import CellStep, Model
 from rematlab.cells.user_step import UserStep, call_of
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.models.build import workload_of
-from rematlab.models.own_step import OwnStep
+from rematlab.models.from_step import FromStep
 from rematlab.models.user import ignored_settings, user_model
 from rematlab.spec.cell import Cell
 from rematlab.spec.model import UserModel
@@ -36,7 +35,7 @@ def model_of(cell: Cell) -> Model:
     key = cell.replace(plan=Plan())
     if key not in _calls:
         made = user_model(cell, devices=functools.partial(_devices, cell))
-        if not isinstance(made, OwnStep):
+        if not isinstance(made, FromStep):
             return made
         _calls[key] = call_of(cell, made)
     return _calls[key]

@@ -5,15 +5,15 @@ import functools
 
 import jax
 
-from rematlab.absent_platform import tracing_for
+from rematlab.analysis.absent import tracing_for
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.function_step import Call, FunctionStep
+from rematlab.analysis.jaxpr_counts import JaxprCounts
 from rematlab.analysis.jittable import Arguments
 from rematlab.analysis.modules import merged_rows
-from rematlab.analysis.step_reading import StepReading
 from rematlab.cells.cell_step import CellStep, Saved, on_device_bytes
-from rematlab.ir.flops import Uncountable
-from rematlab.models.own_step import OwnStep, check_call
+from rematlab.ir.flop_rules import Uncountable
+from rematlab.models.from_step import FromStep, check_call
 from rematlab.remat.cut.checkpoint import Choosing, Watch
 from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
 from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
@@ -34,7 +34,7 @@ class _ArgumentMaker:
     arguments, and JAX would then compile the step again.
     """
 
-    def __init__(self, cell: Cell, given: OwnStep) -> None:
+    def __init__(self, cell: Cell, given: FromStep) -> None:
         self._cell, self._given = cell, given
         self._make = jax.jit(with_placements_kept(self._arrays))
 
@@ -67,7 +67,7 @@ class _ArgumentMaker:
         return self._join(without_static(arrays)).tree
 
 
-def call_of(cell: Cell, given: OwnStep, *, is_abstract: bool = False) -> Call:
+def call_of(cell: Cell, given: FromStep, *, is_abstract: bool = False) -> Call:
     """A `from_step` model's step on the shapes of a cell's arguments. See `Call.is_abstract`."""
     for key in ("context_parallel", "expert_parallel"):
         if getattr(cell, key) > 1:
@@ -114,8 +114,8 @@ class UserStep(FunctionStep, CellStep):
         return self if plan == self.plan else UserStep(self.cell.replace(plan=plan), self.call)
 
     @functools.cached_property
-    def _reading(self) -> StepReading:
-        return StepReading(self.traced)
+    def _reading(self) -> JaxprCounts:
+        return JaxprCounts(self.traced)
 
     def saved(self, plain: CellStep) -> Saved:
         forward, warnings = self._reading.forward, unmatched_names(self.plan, self.graphs)
@@ -134,7 +134,7 @@ class UserStep(FunctionStep, CellStep):
         """The best places for a checkpoint by hand."""
         unchanged = self.call.under(None).traced
         compiled = self.compiled if keeps_all(self.plan) else compile_traced(unchanged)
-        wraps = StepReading(unchanged).wraps(compiled.temp_bytes, self.devices)
+        wraps = JaxprCounts(unchanged).wraps(compiled.temp_bytes, self.devices)
         return {"by_hand": list(map(str, wraps))}
 
     def argument_warnings(self) -> list[str]:

@@ -1,8 +1,9 @@
 """The tensors that a Workload's step saves and recomputes, and where its plan has no effect."""
 
+from typing import TYPE_CHECKING
+
 from rematlab.cells.cell_step import CellStep, Saved, on_device_bytes
 from rematlab.cells.residuals import Parts
-from rematlab.cells.workload_step import WorkloadStep
 from rematlab.remat.rewrite import DOT_NAME
 from rematlab.remat.stack import choices_of
 from rematlab.spec.catalog import POLICIES
@@ -11,13 +12,16 @@ from rematlab.spec.plan import BLOCK_INPUT, TENSOR_CLASSES, Plan
 from rematlab.spec.units import format_bytes
 from rematlab.spec.values import Row
 
+if TYPE_CHECKING:
+    from rematlab.cells.workload_step import WorkloadStep
+
 # A policy counts as undone if the compiler delivers less than this share of the counted saving.
 UNDONE_BELOW = 0.25
 # A counted saving under this share of the temporaries is too small to look for.
 LEAST_SAVING = 0.2
 
 
-def _unmatched(step: WorkloadStep, parts: Parts) -> list[str]:
+def _unmatched(step: "WorkloadStep", parts: Parts) -> list[str]:
     """A warning for each name and each rule for layers that matches nothing in the model."""
     plan = step.plan
     asked = {name for rule in (plan, *plan.layers) for name in (*rule.save, *rule.offload)}
@@ -34,7 +38,7 @@ def _unmatched(step: WorkloadStep, parts: Parts) -> list[str]:
     ]
 
 
-def _keeping_nothing(step: WorkloadStep, parts: Parts) -> list[str]:
+def _keeping_nothing(step: "WorkloadStep", parts: Parts) -> list[str]:
     """A warning for each name in the plan whose tensor the backward pass does not read."""
     plan = step.plan
     # MaxText's presets name a tensor that our own blocks never need, as docs/plans.md says.
@@ -66,7 +70,7 @@ def _undone(plain: CellStep, parts: Parts, tensors: list[Row], temp_bytes: int) 
     ]
 
 
-def saved_by(step: WorkloadStep, plain: CellStep) -> Saved:
+def saved_by(step: "WorkloadStep", plain: CellStep) -> Saved:
     """What one device keeps of the step's forward pass."""
     temp_bytes = step.compiled.temp_bytes
     with step.tracing():
@@ -78,7 +82,7 @@ def saved_by(step: WorkloadStep, plain: CellStep) -> Saved:
     return Saved(tensors, {"saved_bytes": on_device_bytes(tensors)}, warnings)
 
 
-def recomputed_by(plain: WorkloadStep, saved: list[Row]) -> list[Row]:
+def recomputed_by(plain: "WorkloadStep", saved: list[Row]) -> list[Row]:
     """The layers' tensors that the plain step keeps, and that are not among `saved`."""
     with plain.tracing():
         every = Parts(plain).saved(plain.plan)

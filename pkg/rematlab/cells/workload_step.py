@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager
 import jax
 import numpy as np
 
-from rematlab.absent_platform import tracing_for
-from rematlab.analysis.absent import devices_of
+from rematlab.analysis.absent import devices_of, tracing_for
 from rematlab.analysis.compiler import Compiled, check_sizes
 from rematlab.analysis.rates import device_rates
 from rematlab.analysis.roofline import step_s
 from rematlab.cells.cell_step import CellStep, Saved
 from rematlab.cells.estimate.speed import speed_columns
 from rematlab.cells.state_sizes import state_row
-from rematlab.ir.flops import Uncountable
+from rematlab.cells.workload_saved import recomputed_by, saved_by
+from rematlab.ir.flop_rules import Uncountable
 from rematlab.models.build import workload_of
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
@@ -96,8 +96,6 @@ class WorkloadStep(CellStep):
         return state_row(self)
 
     def saved(self, plain: CellStep) -> Saved:
-        from rematlab.cells.workload_saved import saved_by
-
         return saved_by(self, plain)
 
     def time_columns(self, plain: CellStep) -> Row:
@@ -105,8 +103,6 @@ class WorkloadStep(CellStep):
 
     def inspect_fields(self, plain: CellStep, saved: list[Row]) -> Row:
         """The tensors that it recomputes."""
-        from rematlab.cells.workload_saved import recomputed_by
-
         assert isinstance(plain, WorkloadStep)
         return {"recomputed": recomputed_by(plain, saved)}
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from rematlab.runtime.process import Allocator, set_up
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
-from rematlab.upstream.xla_log import LEVEL_VARIABLE, ONLY_FATAL
 
 
 @contextmanager
@@ -21,7 +20,7 @@ def jax_for(
             tries programs that do not fit, and then says so itself.
     """
     if not xla_log:
-        os.environ.setdefault(LEVEL_VARIABLE, ONLY_FATAL)
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Only fatal errors.
     set_up(None if is_rank else cell, allocator)
     # JAX reads its variables when it is imported.
     import jax

@@ -5,20 +5,12 @@ XLA's own cost analysis counts a loop's body only once.
 
 import re
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from rematlab.ir.flop_rules import TRIPS as TRIPS
-from rematlab.ir.flop_rules import Uncountable as Uncountable
-from rematlab.ir.jaxprs import without_dead_code
 from rematlab.ir.primitives import traits_of
 from rematlab.ir.scopes import USEFUL_SCOPE
 
 _USEFUL = re.compile(USEFUL_SCOPE.format(useful=r"(\d+)", executed=r"(\d+)"))
-
-
-def live(closed_jaxpr: ClosedJaxpr) -> Jaxpr:
-    """The jaxpr without the equations that no output needs."""
-    return without_dead_code(closed_jaxpr).jaxpr
 
 
 def equation_flops(equation: JaxprEqn) -> float:

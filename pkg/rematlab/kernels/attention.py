@@ -7,14 +7,12 @@ statistics are both named `context`, so that saving the name skips the forward p
 import jax
 import jax.numpy as jnp
 
-from rematlab.ir.scopes import BLOCKWISE_SCOPE, SPLASH_SCOPE, STAND_IN_SCOPE
+from rematlab.ir.scopes import BLOCKWISE_SCOPE, STAND_IN_SCOPE
 from rematlab.kernels.blockwise import blockwise_attention
 from rematlab.kernels.cudnn import cudnn_attention, cudnn_compiles, cudnn_takes
 from rematlab.kernels.hardware import traced_hardware
 from rematlab.kernels.splash import splash_attention, splash_takes
 from rematlab.kernels.tiles import Pattern
-
-__all__ = ["BLOCKWISE_SCOPE", "SPLASH_SCOPE", "STAND_IN_SCOPE", "attention"]
 
 
 def attention(

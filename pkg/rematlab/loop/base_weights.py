@@ -20,7 +20,7 @@ from rematlab.spec.model import ModelSpec
 from rematlab.spec.paths import path_from
 from rematlab.spec.training import TrainConfig
 from rematlab.train.state import TrainState
-from rematlab.train.step import Step
+from rematlab.train.step import TrainStep
 from rematlab.workload import Tree
 
 RANDOM = "random"
@@ -109,7 +109,7 @@ def _checkpoint_reader(path: Path, shapes: Tree) -> Read:
 
 
 def with_base(
-    base: Base, step: Step, adapters: Tree, say: Callable[[str], None] = print
+    base: Base, step: TrainStep, adapters: Tree, say: Callable[[str], None] = print
 ) -> tuple[Tree, Base]:
     """All of a step's parameters, given its adapters; and the base with its checksum.
 
@@ -151,7 +151,7 @@ def with_base(
     return with_floats(params, adapters), base._replace(checksum=checksum)
 
 
-def first_adapters(step: Step, seed: int) -> Tree:
+def first_adapters(step: TrainStep, seed: int) -> Tree:
     """Newly drawn. The compiler leaves out the draws of all other weights."""
     placement = jax.tree.map(lambda like: like.sharding, floats(step.state_shapes.params))
     on_device = jax.tree.map(lambda sharding: sharding.with_memory_kind("device"), placement)

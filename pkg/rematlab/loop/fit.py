@@ -18,8 +18,9 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rematlab import ranks
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.host_budget import host_budget_bytes, host_reason
-from rematlab.ir.flops import live
+from rematlab.analysis.host_budget import host_reason
+from rematlab.cells.environment import host_budget_bytes
+from rematlab.ir.pruning import live
 from rematlab.loop import checkpoints, setup, upgrade
 from rematlab.loop.base_weights import trained_part
 from rematlab.loop.data import Data

@@ -43,7 +43,7 @@ from rematlab.spec.training import TrainConfig
 from rematlab.spec.user_model import resolve_user_model
 from rematlab.train.optimizer import with_optimizer
 from rematlab.train.state import TrainState
-from rematlab.train.step import Step
+from rematlab.train.step import TrainStep
 
 # A run may go on under another plan, device count, sharding or kernels, but not with these changed.
 _FIXED_SETTINGS = ("batch_size", "seq_len", "dtype", "param_dtype", "optimizer")
@@ -124,7 +124,7 @@ def random_state(config: TrainConfig, step: WorkloadStep) -> TrainState:
 
 
 def _first_with_adapters(
-    config: TrainConfig, train_step: Step, say: Callable[[str], None]
+    config: TrainConfig, train_step: TrainStep, say: Callable[[str], None]
 ) -> tuple[TrainState, Base]:
     seed, base, path = config.training.seed, base_of(config), checkpoint_of(config)
     if path and Base.of_checkpoint(checkpoints.read_notes(path)):

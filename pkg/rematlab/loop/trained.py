@@ -12,7 +12,7 @@ from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError
 from rematlab.spec.plan import Plan
 from rematlab.spec.training import SYNTHETIC, Training
-from rematlab.train.step import Step, make_step
+from rematlab.train.step import TrainStep, make_step
 from rematlab.workload import Tree
 
 
@@ -37,11 +37,11 @@ class TrainedModel:
         training = Training.parse(own | {"steps": 1, "data": SYNTHETIC})
         return optimizer_for(self.cell.optimizer, training)
 
-    def step(self) -> Step:
+    def step(self) -> TrainStep:
         """One whose state has the checkpoint's shapes."""
         return make_step(workload_of(self.cell), self._optimizer(), Plan(), devices=1)
 
-    def saved_params(self, step: Step, ema: bool) -> Tree:
+    def saved_params(self, step: TrainStep, ema: bool) -> Tree:
         """Those in the checkpoint, or their average. Beside adapters, frozen weights are None."""
         if ema and not self._fixed["ema"]:
             raise InputError(f"--ema: {self.path} was trained without one. Remove the flag")

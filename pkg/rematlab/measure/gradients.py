@@ -16,7 +16,6 @@ from rematlab.ir.jaxprs import dtypes_in
 from rematlab.measure.references.check import Check, Errors, Unchecked
 from rematlab.measure.references.jax_grad import JaxGradCheck
 from rematlab.measure.references.leaves import ByLeaf, worst_leaf
-from rematlab.measure.references.stock_layers import KEEP_GRADIENT as KEEP_GRADIENT
 from rematlab.measure.references.stock_layers import References, StockLayersCheck
 from rematlab.measure.references.unchanged_step import UnchangedStepCheck
 from rematlab.remat.reversible import Reversing

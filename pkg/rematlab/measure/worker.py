@@ -22,9 +22,9 @@ def main(stage: str, allocator: str, cache: str, outcomes: str, *records: str) -
         # Tracing keeps the garbage collector busy for little gain. It runs between cells.
         gc.disable()
     threading.Thread(target=die_with_launcher, daemon=True).start()
-    from rematlab.measure.attempt import attempt  # It imports JAX.
+    from rematlab.measure.run_stage import run_stage  # It imports JAX.
 
-    code = attempt(STAGES[stage], list(map(Path, records)), Path(cache), Path(outcomes))
+    code = run_stage(STAGES[stage], list(map(Path, records)), Path(cache), Path(outcomes))
     sys.stdout.flush()
     # Unloading JAX is slow, and nothing is left to save.
     os._exit(code)

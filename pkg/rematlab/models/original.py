@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from rematlab.ir.digests import digests
-from rematlab.ir.jaxprs import needed_inputs
+from rematlab.ir.pruning import needed_inputs
 from rematlab.models.skeleton import Slot, filled, is_array, is_variable, linen_calls, name_of
 from rematlab.models.storage import Storage, listed_layers, loaded, state_path, unlike
 from rematlab.spec.errors import InputError

@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 
-from rematlab.absent_platform import tracing_for
+from rematlab.analysis.absent import tracing_for
 from rematlab.models.arguments import fitted
-from rematlab.models.own_step import OwnStep
+from rematlab.models.from_step import FromStep
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, located, unknown
 from rematlab.spec.model import UserModel
@@ -62,7 +62,7 @@ def ignored_settings(cell: Cell) -> list[str]:
 
 def user_model(
     cell: Cell, training: bool = True, devices: Callable[[], list[jax.Device]] = jax.devices
-) -> Workload | OwnStep:
+) -> Workload | FromStep:
     """The named Workload or step, or what the named function returns.
 
     Args:
@@ -95,7 +95,7 @@ def user_model(
             made = made(**arguments, **given)
     elif given:
         raise InputError(f"{place}: takes no {min(given)}. Make it a function")
-    if not isinstance(made, Workload | OwnStep):
+    if not isinstance(made, Workload | FromStep):
         raise InputError(
             f"{place}: gives a {type(made).__name__}. Give a rematlab.Workload, or "
             "rematlab.from_step(step, make_args)"
@@ -107,7 +107,7 @@ def user_model(
 
 def user_workload(cell: Cell, training: bool = True) -> Workload:
     """`user_model`, for a use that has to build the step itself."""
-    if isinstance(made := user_model(cell, training), OwnStep):
+    if isinstance(made := user_model(cell, training), FromStep):
         raise InputError(
             f"model: {cell.model.name} is a step of your own, and this needs a Workload. "
             "Train it in your own loop, with rematlab.jit"

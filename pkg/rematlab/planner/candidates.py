@@ -5,8 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from rematlab.analysis.capacity import has_host_memory
-from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.cells.environment import capacity_bytes
+from rematlab.cells.environment import capacity_bytes, host_budget_bytes
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.advice import nothing_fits
 from rematlab.planner.costs import FEATURE_PENALTY, CostModel, StepSettings

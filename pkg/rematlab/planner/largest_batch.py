@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rematlab.analysis.compiler import Compiled, compile_traced
-from rematlab.analysis.host_budget import host_budget_bytes
 from rematlab.cells.cell_step import Model
-from rematlab.cells.environment import budget_of
+from rematlab.cells.environment import budget_of, host_budget_bytes
 from rematlab.cells.steps import model_of, step_of
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.candidates import WorkloadSource

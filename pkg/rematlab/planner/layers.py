@@ -11,9 +11,9 @@ from jax.extend.core import ClosedJaxpr
 from rematlab.analysis.roofline import Rates, ResourceTimes, block_s
 from rematlab.cells.on_device import Specs, spec_of
 from rematlab.cells.residuals import Parts, kept_rows
-from rematlab.ir.flops import live
 from rematlab.ir.jaxprs import bodies, equations
 from rematlab.ir.primitives import Kind, kind_of
+from rematlab.ir.pruning import live
 from rematlab.remat.policy import KEEP_ALL, checkpointed
 from rematlab.remat.trees import floats, tree_bytes
 from rematlab.search.solver import Cost, pareto_with_host

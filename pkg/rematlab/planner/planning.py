@@ -12,7 +12,7 @@ from rematlab.cells.environment import budget_of, capacity_bytes
 from rematlab.cells.steps import model_of, step_of
 from rematlab.cells.user_step import UserStep, call_of
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.models.own_step import OwnStep
+from rematlab.models.from_step import FromStep
 from rematlab.planner.candidates import WorkloadSource
 from rematlab.planner.layouts.proof import cheapest
 from rematlab.planner.limits import NO_LIMITS, Limits
@@ -97,7 +97,7 @@ def _in_a_notebook(line: str) -> None:
 
 
 def plan(
-    model: str | dict[str, Any] | Workload | OwnStep,
+    model: str | dict[str, Any] | Workload | FromStep,
     budget: str | int | None = None,
     *,
     offload: bool = True,
@@ -128,15 +128,15 @@ def plan(
     if isinstance(model, Workload) and model.sample_batch is None:
         raise InputError("model: has no sample_batch. Add one, to give the batch's shape")
     settings |= {} if budget is None else {"memory_limit": budget}
-    limits, is_object = Limits(offload, maxtext), isinstance(model, Workload | OwnStep)
+    limits, is_object = Limits(offload, maxtext), isinstance(model, Workload | FromStep)
     if maxtext and is_object:
         raise Unsupported("maxtext: MaxText cannot run a model that is given as an object. Name it")
     cell = one_cell("plan", "dummy" if is_object else model, AUTO.name, settings)
     pricing = Pricing.parse({"tokens": tokens, "price": price})
     pricing.check_price([cell.settings()["target"]])
-    if not isinstance(model, Workload | OwnStep):
+    if not isinstance(model, Workload | FromStep):
         return fastest(cell, progress, limits=limits).with_cost(pricing)
-    given = call_of(cell, model) if isinstance(model, OwnStep) else model
+    given = call_of(cell, model) if isinstance(model, FromStep) else model
     found = replace(fastest(cell, progress, given, limits), model_code=OWN_CODE, _names_model=False)
     # The cell's seq_len says nothing of a model that brings its own batches.
     found = replace(found, tokens_per_s=None) if "seq_len" not in settings else found

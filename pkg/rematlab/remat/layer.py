@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import Var, jaxpr_as_fun
 
 from rematlab.ir.checkpoint_names import names_on
-from rematlab.ir.jaxprs import needed_inputs, pruned
+from rematlab.ir.pruning import needed_inputs, pruned
 from rematlab.remat.effects import print_count
 from rematlab.remat.rewrite import evaluated
 from rematlab.remat.trees import add, floats, with_floats, zero_sum

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from rematlab.ir.jaxprs import array_bytes
+from rematlab.ir.sizes import array_bytes
 from rematlab.workload import Frozen, Tree
 
 

@@ -11,7 +11,7 @@ import jax
 from rematlab.analysis.estimate.memory import peak
 from rematlab.analysis.estimate.work import Work, work_of
 from rematlab.analysis.roofline import Shares, step_s
-from rematlab.cells.estimate.step import abstract_step
+from rematlab.cells.estimate.abstract import abstract_step
 from rematlab.results.schema import Column
 from rematlab.results.store import write_rows
 from rematlab.scoreboard.fit import Timed, fitted, held_out

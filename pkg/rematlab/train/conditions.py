@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from rematlab.ir.jaxprs import dtypes_in, equations, without_dead_code
+from rematlab.ir.jaxprs import dtypes_in, equations
+from rematlab.ir.pruning import without_dead_code
 from rematlab.remat.chunks import AUTO_CHUNKS
 from rematlab.remat.trees import floats
 from rematlab.spec.errors import Unsupported

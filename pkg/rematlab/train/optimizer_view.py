@@ -10,7 +10,7 @@ import optax
 from jax.typing import DTypeLike
 
 from rematlab.ir.digests import digests
-from rematlab.ir.jaxprs import needed_inputs
+from rematlab.ir.pruning import needed_inputs
 from rematlab.spec.errors import Unsupported
 from rematlab.workload import Tree
 

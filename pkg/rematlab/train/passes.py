@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.typing import ArrayLike
 
-from rematlab.ir.jaxprs import needed_inputs, pruned
+from rematlab.ir.pruning import needed_inputs, pruned
 from rematlab.ir.scopes import BACKWARD_SCOPE
 from rematlab.remat.chunks import map_chunks, read_by_every_chunk
 from rematlab.remat.layer import Layer

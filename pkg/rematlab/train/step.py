@@ -32,7 +32,7 @@ from rematlab.workload import Tree, Workload
 Result = TypeVar("Result")
 
 
-class Step:
+class TrainStep:
     """`state, metrics = step(state, batch)`. The old state is donated: do not use it again.
 
     Attributes:
@@ -293,7 +293,7 @@ def make_step(
     devices_per_host: int | None = None,
     context_parallel: int = 1,
     expert_parallel: int = 1,
-) -> Step:
+) -> TrainStep:
     """A train step for a workload under a plan.
 
     Args:
@@ -338,4 +338,6 @@ def make_step(
     if not layout.devices_per_host:
         own = sum(device.process_index == found[0].process_index for device in found)
         layout = layout.replace(devices_per_host=own)
-    return Step(workload, optimizer, chosen.replace(layout=None), make_mesh(found, layout), layout)
+    return TrainStep(
+        workload, optimizer, chosen.replace(layout=None), make_mesh(found, layout), layout
+    )

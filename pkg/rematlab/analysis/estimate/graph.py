@@ -16,8 +16,9 @@ from rematlab.ir.axis_rules import AxisMap
 from rematlab.ir.flop_rules import Uncountable, branch_shares, trips
 from rematlab.ir.flops import equation_flops, matmul_flops
 from rematlab.ir.interpret import interpret
-from rematlab.ir.jaxprs import Atom, called_body, element_bytes
+from rematlab.ir.jaxprs import Atom, called_body
 from rematlab.ir.primitives import Kind, axis_maps, kind_of, traits_of
+from rematlab.ir.sizes import element_bytes
 from rematlab.upstream.jaxprs import scan_counts
 
 # What the compiler adds is named by the primitive that does the same.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rematlab.analysis.estimate.dimensions import Dimension, Split, parts
 from rematlab.analysis.estimate.graph import Operation
 from rematlab.analysis.estimate.kernels import Matmul
-from rematlab.kernels.attention import SPLASH_SCOPE
+from rematlab.ir.scopes import SPLASH_SCOPE
 
 
 def _local_size(dimensions: Iterable[Dimension]) -> int:

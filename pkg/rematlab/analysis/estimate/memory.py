@@ -7,8 +7,7 @@ import numpy as np
 
 from rematlab.analysis.estimate.fusion import Fused
 from rematlab.analysis.estimate.kernels import Buffer, Kernel, Repeat
-from rematlab.ir.scopes import BLOCKWISE_SCOPE
-from rematlab.kernels.attention import STAND_IN_SCOPE
+from rematlab.ir.scopes import BLOCKWISE_SCOPE, STAND_IN_SCOPE
 
 # A GPU's compiler interleaves a trip's kernels and leaves gaps between their buffers. It places the
 # largest first, so what exceeds so many of those counts twice. This is fitted to its figures; see

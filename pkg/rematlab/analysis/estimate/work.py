@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from rematlab.analysis.estimate.dimensions import Split
 from rematlab.analysis.estimate.kernels import Kernel, Matmul, Repeat
-from rematlab.ir.scopes import BLOCKWISE_SCOPE
-from rematlab.kernels.attention import SPLASH_SCOPE, STAND_IN_SCOPE
+from rematlab.ir.scopes import BLOCKWISE_SCOPE, SPLASH_SCOPE, STAND_IN_SCOPE
 
 
 class Launch(NamedTuple):

@@ -3,16 +3,16 @@
 import functools
 
 from rematlab.analysis.estimate.memory import peak
-from rematlab.analysis.host_budget import host_budget_bytes, host_reason
+from rematlab.analysis.host_budget import host_reason
 from rematlab.analysis.offloading import check_offloading
 from rematlab.analysis.step import kernels_of
 from rematlab.cells.caveats import target_warnings
 from rematlab.cells.cell_step import plain_plan
-from rematlab.cells.environment import environment_row
+from rematlab.cells.environment import environment_row, host_budget_bytes
+from rematlab.cells.estimate.abstract import abstract_step
 from rematlab.cells.estimate.speed import Counts, flop_columns, speed_columns
-from rematlab.cells.estimate.step import abstract_step
 from rematlab.cells.steps import settings_not_taken
-from rematlab.ir.flops import Uncountable
+from rematlab.ir.flop_rules import Uncountable
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.units import format_bytes

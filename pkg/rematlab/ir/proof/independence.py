@@ -15,18 +15,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from rematlab.ir.digests import constant_digest, digests, settings_digest
-from rematlab.ir.jaxprs import (
-    Atom,
-    bodies,
-    equations,
-    source_line,
-    type_of,
-    with_parts,
-    without_dead_code,
-)
+from rematlab.ir.jaxprs import Atom, bodies, equations, source_line, type_of, with_parts
 from rematlab.ir.primitives import Kind, kind_of, traits_of
 from rematlab.ir.proof.facts import Fact, Mixes, Pointer, Sorted, common_order, either, require
 from rematlab.ir.proof.rules import Axis, Operation, divided, results_of
+from rematlab.ir.pruning import without_dead_code
 from rematlab.upstream.jaxprs import scan_counts
 
 # The parameters that only repeat the shape of the result.

@@ -6,9 +6,10 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr
 
-from rematlab.ir.jaxprs import equations, without_dead_code
+from rematlab.ir.jaxprs import equations
 from rematlab.ir.proof.facts import Fact
 from rematlab.ir.proof.independence import RANDOM_REMEDY, Unproven, facts_of
+from rematlab.ir.pruning import without_dead_code
 from rematlab.workload import PLAIN_KERNELS, Block, Context, Tree
 
 _KEY_NAME = "rematlab_context_key"

@@ -7,8 +7,8 @@ import jax
 
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.cell_step import CellStep
-from rematlab.ir.flops import live
 from rematlab.ir.jaxprs import equations
+from rematlab.ir.pruning import live
 from rematlab.measure.references.leaves import ByLeaf
 
 # In float16, steps are left out until the loss scale has fallen far enough.

@@ -19,7 +19,7 @@ from rematlab.analysis.function_step import Call, FunctionStep
 from rematlab.cells.user_step import UserStep
 from rematlab.measure.references.check import Check, Errors, Unchecked
 from rematlab.measure.references.leaves import differences
-from rematlab.remat.cut.loan import loan_of
+from rematlab.remat.cut.arguments import trace_arguments
 from rematlab.remat.cut.stored import digest_for
 from rematlab.remat.trees import as_double, relative_error
 from rematlab.spec.cell import Cell
@@ -61,11 +61,11 @@ class _Watcher:
         return same(leaf) if _is_float(leaf) else leaf
 
     def __call__(self, call: Callable[..., Tree], arguments: Tree) -> Tree:
-        with loan_of(arguments) as loan:
-            args, kwargs = loan.copies(functools.partial(jax.tree.map_with_path, self._tapped))
+        with trace_arguments(arguments) as wrapped:
+            args, kwargs = wrapped.copies(functools.partial(jax.tree.map_with_path, self._tapped))
             result = call(*args, **kwargs)
-            changes = loan.changes()
-            loan.settle(changes)
+            changes = wrapped.changes()
+            wrapped.write_back(changes)
         for path, leaf in jax.tree.leaves_with_path((result, changes)):
             if _is_float(leaf):
                 self._report(self.results, path, jax.lax.stop_gradient(leaf))

@@ -4,9 +4,8 @@ import functools
 import math
 from collections.abc import Iterator
 
-from rematlab.analysis.host_budget import host_budget_bytes
 from rematlab.analysis.rates import device_rates
-from rematlab.cells.environment import budget_of
+from rematlab.cells.environment import budget_of, host_budget_bytes
 from rematlab.cells.estimate.speed import time_parts
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.layouts.estimate import MIN_GAIN, Estimate, EstimatedSource

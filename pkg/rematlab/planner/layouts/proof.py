@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from rematlab.cells.cell_step import Model
 from rematlab.cells.environment import budget_of
-from rematlab.cells.estimate.step import abstract_model
-from rematlab.cells.steps import Model
+from rematlab.cells.estimate.abstract import abstract_model
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.layouts.explain import in_a_loop, runners_up
 from rematlab.planner.layouts.search import TIE, LayoutSearch

@@ -8,8 +8,7 @@ import bisect
 import math
 
 from rematlab.analysis.capacity import has_host_memory
-from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.cells.environment import budget_of
+from rematlab.cells.environment import budget_of, host_budget_bytes
 from rematlab.cells.state_sizes import state_row
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.layouts.count import DeviceCount

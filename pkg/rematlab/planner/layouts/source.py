@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rematlab.analysis.compiler import Compiled, compile_lowered, compile_traced, embedded_bytes
-from rematlab.analysis.host_budget import host_budget_bytes
-from rematlab.cells.environment import budget_of, capacity_bytes
+from rematlab.cells.environment import budget_of, capacity_bytes, host_budget_bytes
 from rematlab.cells.estimate.row import EXPERTS_MEMORY_ERROR
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.planner.advice import nothing_fits

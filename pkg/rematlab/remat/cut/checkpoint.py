@@ -14,10 +14,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
 from rematlab.ir.jaxprs import is_float
+from rematlab.remat.cut.arguments import TraceArguments, trace_arguments
 from rematlab.remat.cut.evaluate import evaluate
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.held import HeldArrays
-from rematlab.remat.cut.loan import TraceArguments, loan_of
 from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
 from rematlab.spec.catalog import resolve_policy
 from rematlab.spec.errors import InputError, located, quote
@@ -109,7 +109,7 @@ def _call(function: Callable[..., Tree], arguments: TraceArguments, choice: Choo
     else:
         outputs = in_order(run, graph.jaxpr, inputs)
     result, changes = found[0].restored(outputs)
-    arguments.settle(changes)
+    arguments.write_back(changes)
     found[0].expire_others()
     return result
 
@@ -151,7 +151,7 @@ def checkpoint(
             if not choice.plan or (keeps_all(choice.plan) and not choice.is_survey):
                 with choosing(_INSIDE):
                     return fn(*args, **kwargs)
-            with loan_of((args, kwargs)) as arguments:
+            with trace_arguments((args, kwargs)) as arguments:
                 return _call(fn, arguments, choice)
 
         result = choice.watch(call, (args, kwargs)) if choice.watch else call(*args, **kwargs)

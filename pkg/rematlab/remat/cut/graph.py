@@ -17,8 +17,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from rematlab.ir.digests import digest_of
 from rematlab.ir.inline import inlined, is_heavy
-from rematlab.ir.jaxprs import bodies, is_float, size_bytes, variables, with_parts
+from rematlab.ir.jaxprs import bodies, is_float, variables, with_parts
 from rematlab.ir.primitives import has_state
+from rematlab.ir.sizes import size_bytes
 from rematlab.remat.effects import has_print_out_of_reach
 
 # These three are fixed: they define the blocks and loops that policies and stored plans refer to.

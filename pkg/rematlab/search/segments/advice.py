@@ -1,8 +1,8 @@
 """What to say when no plan makes a user's own step fit."""
 
 from rematlab.analysis.function_step import FunctionStep
+from rematlab.analysis.jaxpr_counts import JaxprCounts
 from rematlab.analysis.modules import by_module
-from rematlab.analysis.step_reading import StepReading
 from rematlab.search.candidates import Trial
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.units import format_bytes
@@ -26,7 +26,7 @@ def nothing_fits(
             least.plan,
             peak,
         )
-    reading = StepReading(least.step.traced)
+    reading = JaxprCounts(least.step.traced)
     sentences = [
         f"no plan fits in {format_bytes(budget_bytes)}. "
         f"The least found is {format_bytes(peak)} ({least.plan.describe()})"

@@ -13,9 +13,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from rematlab.ir.digests import digest_of
 from rematlab.ir.inline import inlined, is_heavy
-from rematlab.ir.jaxprs import bodies, is_float, scan_counts, size_bytes, variables
+from rematlab.ir.jaxprs import bodies, is_float, variables
 from rematlab.ir.primitives import Kind, kind_of, traits_of
-from rematlab.upstream.jaxprs import bind, needed_equations
+from rematlab.ir.sizes import size_bytes
+from rematlab.upstream.jaxprs import bind, needed_equations, scan_counts
 
 # Their results can be made from their operands for free.
 _VIEWS = (Kind.IDENTITY, Kind.VIEW, Kind.COPY)

@@ -13,11 +13,11 @@ from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.function_step import FunctionStep
 from rematlab.analysis.hlo import Module
 from rematlab.analysis.host_budget import host_share_bytes
+from rematlab.analysis.jaxpr_counts import JaxprCounts
 from rematlab.analysis.rates import device_rates
 from rematlab.analysis.roofline import resource_times
-from rematlab.analysis.step_reading import StepReading
-from rematlab.ir.flops import live
 from rematlab.ir.jaxprs import narrowest_dtype
+from rematlab.ir.pruning import live
 from rematlab.progress import Say, heartbeat
 from rematlab.remat.effects import PRINTS_AGAIN, print_count
 from rematlab.remat.policy import KEEP_ALL
@@ -212,7 +212,7 @@ class SegmentSource(Source[FunctionStep]):
         """The best places for a checkpoint of the user's own, unless the plain step is enough."""
         if not (self._model and self._plain_trial):
             return ()
-        reading = StepReading(self._plain.call.under(None).traced)
+        reading = JaxprCounts(self._plain.call.under(None).traced)
         temp_bytes = self._plain_trial.compiled.temp_bytes
         return tuple(map(str, reading.wraps(temp_bytes, self._plain.devices)))
 

@@ -8,8 +8,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from rematlab.analysis.roofline import Rates, ResourceTimes, resource_times
 from rematlab.ir.inline import is_heavy
-from rematlab.ir.jaxprs import bodies, equations, size_bytes, variables, with_parts
+from rematlab.ir.jaxprs import bodies, equations, variables, with_parts
 from rematlab.ir.primitives import Kind, kind_of
+from rematlab.ir.sizes import size_bytes
 from rematlab.remat.policy import is_complex
 from rematlab.remat.rewrite import NUMBERED, is_edited_inside
 from rematlab.search.segments.backward import Reads, first_readers

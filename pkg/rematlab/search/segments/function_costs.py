@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rematlab.analysis.roofline import Rates
-from rematlab.ir.jaxprs import size_bytes, variables
+from rematlab.ir.jaxprs import variables
+from rematlab.ir.sizes import size_bytes
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.search.segments.backward import Backward

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from jax.extend.core import JaxprEqn
 
 from rematlab.analysis.roofline import Rates
-from rematlab.ir.jaxprs import bodies, scan_counts, size_bytes, variables
+from rematlab.ir.jaxprs import bodies, variables
+from rematlab.ir.sizes import size_bytes
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.search.segments.backward import Backward
 from rematlab.search.segments.costs import SegmentCosts, equation_seconds
 from rematlab.search.solver import Cost, Link, in_series, pareto, pareto_with_host
 from rematlab.spec.plan import Choice
+from rematlab.upstream.jaxprs import scan_counts
 
 # This bounds the work: the first range ends at one of about so many steps, evenly spread.
 SPLITS = 16

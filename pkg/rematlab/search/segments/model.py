@@ -16,7 +16,7 @@ from types import CodeType
 from rematlab.analysis.compiler import Compiled
 from rematlab.analysis.function_step import FunctionStep
 from rematlab.analysis.roofline import Rates
-from rematlab.ir.jaxprs import closed_over_bytes
+from rematlab.ir.sizes import closed_over_bytes
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.cut.segments import segments_of
 from rematlab.remat.cut.stored import to_store

@@ -44,7 +44,7 @@ class TraceArguments:
     def changes(self) -> Tree:
         """Return what the trace did to the copies, as a tree that it can return."""
 
-    def settle(self, changes: Tree) -> None:
+    def write_back(self, changes: Tree) -> None:
         """Make those changes to the original objects, after the trace."""
 
 
@@ -105,7 +105,7 @@ class _NnxArguments(TraceArguments):
             if arrays(old[path]) != arrays(variable)
         ]
 
-    def settle(self, changes: Tree) -> None:
+    def write_back(self, changes: Tree) -> None:
         nnx = self._nnx
         if isinstance(changes, _Restructured):
             nnx_updates.merge(*changes, in_trace=False)
@@ -115,7 +115,7 @@ class _NnxArguments(TraceArguments):
 
 
 @contextlib.contextmanager
-def loan_of(arguments: Tree) -> Iterator[TraceArguments]:
+def trace_arguments(arguments: Tree) -> Iterator[TraceArguments]:
     """Wrap `(args, kwargs)`. Trace the function and write its changes back within this context."""
     given = NnxObjects(arguments)
     if not given.objects:

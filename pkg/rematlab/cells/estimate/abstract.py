@@ -1,11 +1,10 @@
 """A cell's step on devices that need no compiler."""
 
-from rematlab.analysis.step import kernels_of as kernels_of
 from rematlab.cells.cell_step import CellStep, Model
 from rematlab.cells.steps import step_of
 from rematlab.cells.user_step import call_of
 from rematlab.models.build import workload_of
-from rematlab.models.own_step import OwnStep
+from rematlab.models.from_step import FromStep
 from rematlab.models.user import user_model
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import Unsupported
@@ -16,7 +15,7 @@ from rematlab.train.mesh import ABSTRACT_DEVICE
 def abstract_model(cell: Cell) -> Model:
     """The cell's model, made without its target's devices."""
     made = user_model(cell) if isinstance(cell.model, UserModel) else workload_of(cell)
-    if not isinstance(made, OwnStep):
+    if not isinstance(made, FromStep):
         return made
     if cell.devices > 1:
         raise Unsupported(

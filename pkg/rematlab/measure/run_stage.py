@@ -84,7 +84,7 @@ def _make_records(stage: Stage, cell: Cell, records: list[Path], cache: Path) ->
     return RANK_LOST if is_alone else 0
 
 
-def attempt(stage: Stage, records: list[Path], cache: Path, outcomes: Path) -> int:
+def run_stage(stage: Stage, records: list[Path], cache: Path, outcomes: Path) -> int:
     """Write the records, or else say why in the folder `outcomes`. Returns the exit code."""
     cell = files.read_cell(records[0].parent)
     if cell.model.family != "user":

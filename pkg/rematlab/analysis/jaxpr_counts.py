@@ -10,16 +10,19 @@ from jax.extend.core import Jaxpr
 
 from rematlab.analysis.by_hand import Wrap, best_wraps
 from rematlab.analysis.forward_pass import ForwardPass, Phase
-from rematlab.ir.flops import Uncountable, live, matmul_flops
-from rematlab.ir.jaxprs import equations, size_bytes, type_of
+from rematlab.ir.flop_rules import Uncountable
+from rematlab.ir.flops import matmul_flops
+from rematlab.ir.jaxprs import equations, type_of
+from rematlab.ir.pruning import live
 from rematlab.ir.scopes import STAND_IN_SCOPE
+from rematlab.ir.sizes import size_bytes
 from rematlab.spec.units import format_bytes
 
 # This share of the state's bytes may go undonated without a warning.
 UNDONATED_SHARE = 0.1
 
 
-class StepReading:
+class JaxprCounts:
     """A traced function's FLOPs, saved tensors and donation. Sizes are of all devices together.
 
     Attributes:

@@ -13,7 +13,7 @@ MakeArgs = Callable[[jax.Array, int], tuple[Tree, ...]]
 
 
 @dataclass(frozen=True)
-class OwnStep:
+class FromStep:
     """What `from_step` returns. The attributes are its arguments."""
 
     step: Callable[..., Tree]
@@ -28,7 +28,7 @@ def check_call(name: str, function: Callable[..., Tree], count: int, remedy: str
         raise InputError(f"{name}: {error}. {remedy}") from None
 
 
-def from_step(step: Callable[..., Tree], make_args: MakeArgs) -> OwnStep:
+def from_step(step: Callable[..., Tree], make_args: MakeArgs) -> FromStep:
     """A train step as it is, for `my.py:name` to give to the grid and the commands.
 
     Args:
@@ -41,4 +41,4 @@ def from_step(step: Callable[..., Tree], make_args: MakeArgs) -> OwnStep:
         if not callable(given):
             raise InputError(f"{name}: is a {type(given).__name__}. Give a function")
     check_call("make_args", make_args, 2, "It must take a key and a batch size")
-    return OwnStep(step, make_args)
+    return FromStep(step, make_args)
