@@ -131,11 +131,12 @@ class SegmentSource(Source[FunctionStep]):
         if candidate.plan == PLAIN:
             # Nothing was predicted of it, and now all is known.
             temp_bytes = (trial.without_xla_remat or trial.compiled).temp_bytes or trial.peak_bytes
-            sizes = {
-                "counted_bytes": trial.peak_bytes - temp_bytes,
-                "guessed_bytes": temp_bytes or 1,
-            }
-            trial = dataclasses.replace(trial, candidate=dataclasses.replace(candidate, **sizes))
+            known = dataclasses.replace(
+                candidate,
+                counted_bytes=trial.peak_bytes - temp_bytes,
+                guessed_bytes=temp_bytes or 1,
+            )
+            trial = dataclasses.replace(trial, candidate=known)
             self._plain_trial = trial
         return trial
 
