@@ -73,8 +73,10 @@ def frontier(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> list[PlannedCe
     model, budget = model_of(cell), budget_of(cell)
     search = search_of(cell, model, say, limits)
     search.require(budget)
-    ends = search.smallest(), search.finalists(budget)[0]
-    for limit in np.geomspace(*(end.compiled.peak_bytes for end in ends), FRONTIER_BUDGETS)[1:-1]:
+    least, most = (
+        one.compiled.peak_bytes for one in (search.smallest(), search.finalists(budget)[0])
+    )
+    for limit in np.geomspace(least, most, FRONTIER_BUDGETS)[1:-1]:
         search.run(limit)
     trials = search.history.fitting(budget) or search.finalists(budget)
     rated = pareto(Cost(one.compiled.peak_bytes, one.candidate.step_s, one) for one in trials)

@@ -108,7 +108,7 @@ class Search(Generic[AnyStep]):
     def _smaller(self, candidates: Sequence[Candidate]) -> Candidate | None:
         """The smallest by prediction, if it should need less than any plan compiled so far."""
         peaks = self.history.predict(candidates).peak_bytes
-        index = np.lexsort(([one.step_s for one in candidates], peaks))[0]
+        index = int(np.lexsort(([one.step_s for one in candidates], peaks))[0])
         seen = (trial.peak_bytes for trial in self.history.trials if trial.fits_host)
         return candidates[index] if peaks[index] < min(seen, default=math.inf) else None
 
@@ -171,14 +171,15 @@ class Search(Generic[AnyStep]):
         if can_race(self.source, self.finalists(budget_bytes)[:1]):
             self.widen(budget_bytes)
         results = self.timed(self.finalists(budget_bytes), budget_bytes)
-        return min(results, key=lambda one: one.step_s or one.estimated_step_s or 0)
+        return min(results, key=lambda one: one.step_s or one.estimated_step_s or math.inf)
 
     def timed(self, trials: Sequence[Trial[AnyStep]], budget_bytes: int) -> list[Planned]:
         """Each trial as a result, with its time from a race, or else from the estimate."""
-        seconds = race(trials, self.say) if can_race(self.source, trials) else None
+        measured = race(trials, self.say) if can_race(self.source, trials) else None
+        seconds: Sequence[float | None] = measured or [None for _ in trials]
         return [
             self.source.annotated(Planned.of(trial, budget_bytes, self.history.compiles, step_s))
-            for trial, step_s in zip(trials, seconds or [None] * len(trials), strict=True)
+            for trial, step_s in zip(trials, seconds, strict=True)
         ]
 
 
