@@ -94,6 +94,23 @@ class LayoutPlans:
             min_chance=MIN_CHANCE,
         )
 
+    def _run_search(self) -> None:
+        search, budget = self._search, self.budget_bytes
+        if not (fitting := search.run(budget)):
+            return
+        # The cost model may overstate what chunks save by so much that no plan without them seems
+        # to have a chance. One estimate shows whether it does.
+        best = fitting[0].candidate
+        unchunked = [
+            one
+            for one in search.source.candidates(budget, search.history)
+            if one.traits[:3] == best.traits[:3] and one.guessed_bytes > best.guessed_bytes
+            if one.counted_bytes <= best.counted_bytes and one.step_s * (1 + MIN_GAIN) < best.step_s
+        ]
+        if unchunked:
+            search.compile(min(unchunked, key=lambda one: one.step_s))
+            search.run(budget)
+
     def solve(self) -> None:
         """Search for the fastest plan within `budget_bytes`. The first time takes many seconds."""
         is_known = any(
@@ -101,7 +118,7 @@ class LayoutPlans:
             for budget, best in self._best_by_budget.items()
         )
         if self.cell.plan == AUTO and not (is_known or self.should_fit(self.bound)):
-            self._search.run(self.budget_bytes)
+            self._run_search()
             found = (trial.compiled for trial in self._search.history.trials)
             self._estimates = [self.bound, *(one for one in found if isinstance(one, Estimate))]
         self.is_solved = True
