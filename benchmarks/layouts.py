@@ -16,8 +16,8 @@ import jax
 from benchmarks.contenders import cell_of
 from rematlab.cells.environment import host_budget_bytes
 from rematlab.cells.estimate.abstract import abstract_step
+from rematlab.planner.layouts.cheapest import estimated_plan
 from rematlab.planner.layouts.estimate import Estimate
-from rematlab.planner.layouts.proof import estimated_plan
 from rematlab.runtime.process import set_up
 from rematlab.scoreboard.runs import Run, published_runs
 from rematlab.spec.cell import Cell

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from rematlab.analysis.compiler import Compiled
 from rematlab.cells.estimate.abstract import abstract_model
 from rematlab.planner.layouts import source
-from rematlab.planner.layouts.proof import cheapest
+from rematlab.planner.layouts.cheapest import cheapest
 from rematlab.planner.limits import NO_LIMITS
 from tests.planner.cases import quiet
 

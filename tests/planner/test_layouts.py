@@ -9,7 +9,7 @@ import pytest
 import rematlab
 from rematlab import InputError, NothingFits, Plan, Unsupported
 from rematlab.cells.estimate.abstract import abstract_model, abstract_step
-from rematlab.planner.layouts import proof, search, source
+from rematlab.planner.layouts import cheapest, search, source
 from rematlab.planner.layouts.estimate import Estimate
 from rematlab.planner.layouts.space import device_counts, layouts_of
 from rematlab.spec.layout import Layout
@@ -59,7 +59,7 @@ def test_a_budget_under_the_whole_state_gets_split_weights():
 @pytest.mark.parametrize(("share", "least"), [(2, 1), (1 / 3, 4), (1 / 10, 16)])
 def test_the_count_grows_until_the_state_fits(share, least):
     one = cell(WIDE, devices="auto", memory_limit=int(share * WIDE_STATE), **ON_TPUS)
-    plan = proof.estimated_plan(one, quiet)
+    plan = cheapest.estimated_plan(one, quiet)
     assert Estimate.of(abstract_step(one.under(plan))).fits(one.memory_limit)
     # This small model only loses by more devices.
     assert least <= plan.layout.devices <= 4 * least
@@ -106,7 +106,7 @@ def test_the_first_plan_for_experts_leaves_room_for_the_low_estimate(monkeypatch
     whole = Estimate.of(abstract_step(cell(model, "full", sharding="dp", **settings)))
     monkeypatch.setattr(search, "layouts_of", lambda *_: [whole.cell.layout, SPLIT])
     one = cell(model, "full", sharding="auto", memory_limit=whole.peak_bytes, **settings)
-    assert proof.estimated_plan(one, quiet).layout.sharding == "dp"
+    assert cheapest.estimated_plan(one, quiet).layout.sharding == "dp"
     found, _ = planned(monkeypatch, one, lambda x: 1.25 * x.peak_bytes)
     assert (found.sharding, found.compiles) == ("fsdp", 1)
 
@@ -148,13 +148,13 @@ def test_counts_within_two_percent_tie_and_the_smaller_wins(monkeypatch, saving,
     estimate, seconds = Estimate.of, {1: 1, 4: (1 - saving) / 4, 8: 1}
     monkeypatch.setattr(Estimate, "of", lambda x: replace(estimate(x), step_s=seconds[x.devices]))
     one = cell(ONE_LAYER, "full", devices="auto", sharding="dp", **ON_TPUS)
-    assert proof.estimated_plan(one, quiet).layout.devices == devices
+    assert cheapest.estimated_plan(one, quiet).layout.devices == devices
 
 
 def test_a_layout_that_cannot_run_the_policy_hides_none_that_can():
     policy = {"name": "mine", "microbatches": 4}
     settings = {"target": "h100", "devices": 2, "batch_size": 4, "seq_len": 8, "sharding": "auto"}
-    plan = proof.estimated_plan(cell(TINY_LLAMA | {"layers": 1}, policy, **settings), quiet)
+    plan = cheapest.estimated_plan(cell(TINY_LLAMA | {"layers": 1}, policy, **settings), quiet)
     assert (plan.microbatches, plan.layout.batch_shards) == (4, 1)
 
 

@@ -6,7 +6,7 @@ import rematlab
 from rematlab import Plan
 from rematlab.cells.estimate.abstract import abstract_model, abstract_step
 from rematlab.cells.estimate.row import estimated_row
-from rematlab.planner.layouts import proof
+from rematlab.planner.layouts import cheapest
 from rematlab.planner.layouts.estimate import Estimate
 from rematlab.planner.layouts.plans import LayoutPlans
 from rematlab.planner.layouts.unrolling import _estimates, unrolled
@@ -57,7 +57,7 @@ def test_only_our_own_models_get_microbatches_to_make_room(
 
 def test_a_layout_that_was_given_stays_in_a_loop_as_it_does_with_a_compiler():
     plans = [
-        proof.estimated_plan(cell(SMALL, "auto", target="h100", sharding=sharding), quiet)
+        cheapest.estimated_plan(cell(SMALL, "auto", target="h100", sharding=sharding), quiet)
         for sharding in ("auto", "dp")
     ]
     assert [plan.unroll for plan in plans] == [True, None]
@@ -108,7 +108,7 @@ def test_it_is_the_answer_only_once_it_is_compiled_and_fits(
     def peak_bytes(estimate):
         return estimate.peak_bytes if fits or not estimate.cell.plan.unroll else None
 
-    monkeypatch.setattr(proof, "MAX_COMPILES", most)
+    monkeypatch.setattr(cheapest, "MAX_COMPILES", most)
     one = cell(SMALL, "auto", target="h100", sharding="auto")
     found, _ = planned(monkeypatch, one, peak_bytes)
     assert (bool(found.plan.unroll), found.compiles) == (is_taken, compiles)

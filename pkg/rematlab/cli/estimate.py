@@ -26,7 +26,7 @@ def estimate_cell(cell: Cell, pricing: Pricing, as_json: bool) -> None:
 
         plan = cell.plan
         if cell.needs_search:
-            from rematlab.planner.layouts.proof import estimated_plan
+            from rematlab.planner.layouts.cheapest import estimated_plan
 
             plan = estimated_plan(cell, lambda line: print(line, file=sys.stderr, flush=True))
             cell = cell.under(plan)

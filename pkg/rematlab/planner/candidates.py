@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rematlab.analysis.capacity import has_host_memory
 from rematlab.cells.environment import capacity_bytes, host_budget_bytes
@@ -20,6 +20,30 @@ from rematlab.spec.plan import AUTO, Plan
 from rematlab.spec.units import format_bytes
 
 
+class Traits(NamedTuple):
+    """What shapes the compiled program of a Workload's candidate.
+
+    Attributes:
+        workspace_bytes: Stands for `loss_chunks`, which change nothing if the head is not the peak.
+        kept: The tensors that the layers keep. They change the workspace most, so they count twice.
+    """
+
+    microbatches: int | str
+    fused_update: bool
+    streamed: bool
+    mlp_chunks: int | str
+    workspace_bytes: float
+    schedule: str
+    kept: Hashable
+    kept_again: Hashable
+
+
+def update_of(candidate: Candidate) -> Hashable:
+    """A candidate's number of microbatches, and its kind of update."""
+    traits = Traits._make(candidate.traits)
+    return traits.microbatches, traits.fused_update, traits.streamed
+
+
 def _kept(fields: dict[str, Any]) -> Hashable:
     return tuple(fields.get("save", ())), tuple(fields.get("offload", ()))
 
@@ -28,20 +52,23 @@ def _candidate(settings: StepSettings, kind: str, layers: Cost) -> Candidate:
     """The plan with these settings, whose layers have a schedule of this kind and this cost."""
     plan, fields = settings.plan, layers.choice
     # The loop that keeps most decides a layer's workspace. A last layer on its own is no loop.
-    kept = _kept(fields["layers"][-1] if kind == "by layer" else fields)
+    loop = fields["layers"][-1] if kind == "by layer" else fields
+    kept = None if settings.peaks_in_head else _kept(loop)
     return Candidate(
         step_s=settings.step_s(layers) * (1 if kind == "uniform" else 1 + 2 * FEATURE_PENALTY),
         counted_bytes=settings.counted_bytes + settings.share * layers.bytes,
         guessed_bytes=settings.workspace_bytes,
         host_bytes=settings.host_bytes + settings.share * layers.host_bytes,
         # layouts/estimate.py reads the first six by position.
-        traits=(
-            *(plan.microbatches, plan.fused_update, plan.streamed, plan.mlp_chunks),
-            # This stands for `loss_chunks`, which change nothing while the head is below the peak.
+        traits=Traits(
+            plan.microbatches,
+            plan.fused_update,
+            plan.streamed,
+            plan.mlp_chunks,
             settings.workspace_bytes,
             kind,
-            # This changes the workspace most, so it counts twice.
-            *[None if settings.peaks_in_head else kept] * 2,
+            kept,
+            kept,
         ),
         timing_group=plan.microbatches,
         make_plan=lambda: plan.replace(**fields | {"name": AUTO.name}),

@@ -14,7 +14,7 @@ from rematlab.cells.user_step import UserStep, call_of
 from rematlab.cells.workload_step import WorkloadStep
 from rematlab.models.from_step import FromStep
 from rematlab.planner.candidates import WorkloadSource
-from rematlab.planner.layouts.proof import cheapest
+from rematlab.planner.layouts.cheapest import cheapest
 from rematlab.planner.limits import NO_LIMITS, Limits
 from rematlab.planner.planned import PlannedCell, for_cell
 from rematlab.progress import Say, heartbeat

@@ -8,7 +8,7 @@ import jax
 
 from rematlab.cells.environment import environment_row
 from rematlab.cells.estimate.row import estimated_row
-from rematlab.planner.layouts.proof import estimated_plan
+from rematlab.planner.layouts.cheapest import estimated_plan
 from rematlab.planner.maxtext import flags_if_any
 from rematlab.results import files
 from rematlab.runtime.files import write_text

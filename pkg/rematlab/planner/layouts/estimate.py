@@ -13,7 +13,7 @@ from rematlab.analysis.step import kernels_of
 from rematlab.cells.caveats import as_computed
 from rematlab.cells.state_sizes import state_row, streamed_bytes
 from rematlab.cells.workload_step import WorkloadStep
-from rematlab.planner.candidates import WorkloadSource
+from rematlab.planner.candidates import Traits, WorkloadSource, update_of
 from rematlab.planner.limits import Limits
 from rematlab.search.candidates import Candidate, Trial
 from rematlab.search.history import History
@@ -86,7 +86,7 @@ class EstimatedSource(WorkloadSource):
 
     def _group(self, candidate: Candidate) -> Hashable:
         """Its microbatches, its kind of update, and whether it offloads any activation."""
-        return candidate.traits[:3], candidate.host_bytes not in (0, self._streamed_bytes)
+        return update_of(candidate), candidate.host_bytes not in (0, self._streamed_bytes)
 
     def _time_factor(self, candidate: Candidate) -> float:
         return self._time_factors.get(self._group(candidate), self._first_factor)
@@ -95,7 +95,8 @@ class EstimatedSource(WorkloadSource):
         # Of plans that differ only in what the layers keep, and hardly in time, the smallest.
         smallest: dict[Hashable, Candidate] = {}
         for one in super().candidates(budget_bytes, history):
-            key = self._group(one), one.traits[:6], math.log(one.step_s) // (MIN_GAIN / 2)
+            shape = Traits._make(one.traits)._replace(kept=None, kept_again=None)
+            key = self._group(one), shape, math.log(one.step_s) // (MIN_GAIN / 2)
             if one.counted_bytes < smallest.setdefault(key, one).counted_bytes:
                 smallest[key] = one
         untried = (one for one in smallest.values() if _identity(one) not in self._tried)

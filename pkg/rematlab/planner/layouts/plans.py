@@ -8,6 +8,7 @@ from rematlab.analysis.rates import device_rates
 from rematlab.cells.environment import budget_of, host_budget_bytes
 from rematlab.cells.estimate.speed import time_parts
 from rematlab.cells.workload_step import WorkloadStep
+from rematlab.planner.candidates import update_of
 from rematlab.planner.layouts.estimate import MIN_GAIN, Estimate, EstimatedSource
 from rematlab.planner.limits import Limits
 from rematlab.search.loop import Search
@@ -104,7 +105,7 @@ class LayoutPlans:
         unchunked = [
             one
             for one in search.source.candidates(budget, search.history)
-            if one.traits[:3] == best.traits[:3] and one.guessed_bytes > best.guessed_bytes
+            if update_of(one) == update_of(best) and one.guessed_bytes > best.guessed_bytes
             if one.counted_bytes <= best.counted_bytes and one.step_s * (1 + MIN_GAIN) < best.step_s
         ]
         if unchunked:
