@@ -49,7 +49,7 @@ def shape(*sizes):
     return jax.ShapeDtypeStruct(sizes, "float32")
 
 
-CONV_NET = [shape(3, 3, 3, 8), *[(shape(1, 1, 8, 4), shape(3, 3, 4, 8))] * 4], shape(4, 32, 32, 3)
+CONV_NET = [shape(3, 3, 3, 8), *[(shape(1, 1, 8, 2), shape(3, 3, 2, 8))] * 8], shape(4, 32, 32, 3)
 TRANSFORMER = [(shape(16, 16), shape(16, 64), shape(64, 16))] * 4, shape(4, 64, 16)
 
 
@@ -75,4 +75,4 @@ def test_each_call_of_a_repeated_function_can_be_a_segment():
         code.co_name: [sum(start <= at < stop for at in graph.heavy) for start, stop in spans]
         for code, spans in call_spans(graph).items()
     }
-    assert convolutions == {"convolved": [1] * 9, "bottleneck": [2] * 4}
+    assert convolutions == {"convolved": [1] * 17, "bottleneck": [2] * 8}
