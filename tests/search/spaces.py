@@ -56,10 +56,10 @@ HELD_OUT = {
         {"batch_size": 768, "optimizer": "adamw"},
         [1, 3],
     ),
-    "llama_h100": (
-        TINY_LLAMA | {"layers": 3, "width": 512, "mlp": 1536, "vocab": 4096},
-        {"batch_size": 4, "seq_len": 1024, "target": "h100", "dtype": "bfloat16"},
-        [1],
+    "mlp_h100": (
+        {"name": "mlp", "width": 1024, "layers": 5},
+        {"batch_size": 8192, "target": "h100", "dtype": "bfloat16"},
+        [1, 2],
     ),
 }
 

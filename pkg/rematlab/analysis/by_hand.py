@@ -1,12 +1,11 @@
 """Which of the user's modules or functions to put a checkpoint around, counted from the jaxpr."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-from rematlab.analysis.callers import Frame, is_same_call, name_of
+from rematlab.analysis.callers import name_of
+from rematlab.analysis.calls import calls_of
 from rematlab.analysis.forward_pass import ForwardPass, Operation, Phase, Tensor
 from rematlab.analysis.frameworks import Checkpoint, Frameworks
 from rematlab.spec.units import count_of, format_bytes
@@ -42,39 +41,6 @@ class Wrap(NamedTuple):
         )
 
 
-@dataclass
-class _Call:
-    """One call of a function of the user's, and the last place that it was seen at."""
-
-    frame: Frame
-    operations: list[Operation] = field(default_factory=list)
-
-
-def _calls(operations: list[Operation]) -> dict[CodeType, list[_Call]]:
-    """Each function's calls. In doubt, two calls count as one, which understates the saving."""
-    found: dict[CodeType, list[_Call]] = defaultdict(list)
-    running: list[_Call] = []
-    for operation in operations:
-        if not (frames := [frame for frame in operation.frames if frame.is_users]):
-            continue
-        depth = 0
-        for call, frame in zip(running, frames, strict=False):
-            if not is_same_call(call.frame, frame):
-                break
-            has_moved, call.frame, depth = call.frame.offset != frame.offset, frame, depth + 1
-            if has_moved:
-                break
-        del running[depth:]
-        for frame in frames[depth:]:
-            is_recursion = any(call.frame.code is frame.code for call in running)
-            running.append(_Call(frame))
-            if not is_recursion:
-                found[frame.code].append(running[-1])
-        for call in running:
-            call.operations.append(operation)
-    return found
-
-
 def _recomputed_flops(operations: list[Operation], dropped: list[Tensor]) -> float:
     """The FLOPs of those operations that are needed to make the dropped tensors again."""
     wanted, flops = set(dropped), 0.0
@@ -86,14 +52,18 @@ def _recomputed_flops(operations: list[Operation], dropped: list[Tensor]) -> flo
 
 
 def _wrap(
-    forward: ForwardPass, calls: list[_Call], step_flops: float | None, frameworks: Frameworks
+    forward: ForwardPass,
+    code: CodeType,
+    calls: list[list[Operation]],
+    step_flops: float | None,
+    frameworks: Frameworks,
 ) -> Wrap:
     """What a checkpoint around each of these calls of one function would free and cost."""
     freed = largest = 0
     flops = 0.0
     inputs: set[Tensor] = set()
     for call in calls:
-        own = set(call.operations)
+        own = set(call)
         made = [tensor for operation in own for tensor in operation.outputs]
         # What a call hands on stays in memory if it was kept before.
         inner = [t for t in made if t in forward.kept and own.issuperset(t.readers)]
@@ -101,16 +71,15 @@ def _wrap(
         inputs |= {t for t in read.difference(made) if t.phase is Phase.FORWARD}
         size, copies = sum(map(forward.kept_bytes, inner)), min(one.copies for one in own)
         freed, largest = freed + size, max(largest, size // max(copies, 1))
-        flops += _recomputed_flops(call.operations, inner)
+        flops += _recomputed_flops(call, inner)
     held = sum(tensor.bytes for tensor in inputs if tensor not in forward.kept)
-    code = calls[0].frame.code
     # JAX moves what is the same in every trip out of a loop, where it looks like one more call.
-    real = [call for call in calls if any(one.flops for one in call.operations)] or calls
+    real = [call for call in calls if any(one.flops for one in call)] or calls
     return Wrap(
         name_of(code),
         f"{Path(code.co_filename).name}:{code.co_firstlineno}",
-        frameworks.checkpoint_for(code, [one.stack for one in calls[0].operations]),
-        sum(min(one.runs for one in call.operations) for call in real),
+        frameworks.checkpoint_for(code, [one.stack for one in calls[0]]),
+        sum(min(one.runs for one in call) for call in real),
         freed - held - largest,
         flops / step_flops if step_flops else None,
     )
@@ -127,8 +96,10 @@ def best_wraps(
     saved_bytes = sum(map(forward.kept_bytes, forward.kept))
     least = WORTH_NAMING * saved_bytes
     frameworks = Frameworks({code for one in forward.operations for code in one.stack})
-    functions = _calls(forward.operations).values()
-    wraps = [_wrap(forward, calls, step_flops, frameworks) for calls in functions]
+    wraps = []
+    for code, indices in calls_of(one.frames for one in forward.operations).items():
+        calls = [[forward.operations[index] for index in call] for call in indices]
+        wraps.append(_wrap(forward, code, calls, step_flops, frameworks))
     wraps.sort(key=lambda one: (-one.frees_bytes, one.extra_flops or 0, one.name.startswith("<")))
     best: list[Wrap] = []
     for wrap in (one for one in wraps if one.frees_bytes > least):

@@ -275,6 +275,3 @@ def has_state(equation: JaxprEqn) -> bool:
     """Whether it holds an `io_callback`, which `jax.checkpoint` refuses, or a mutable array."""
     atoms = (*equation.invars, *equation.outvars)
     return has_io_effect(equation) or any(isinstance(x.aval, jax.ref.AbstractRef) for x in atoms)
-
-
-LINEAR_ALGEBRA = {name for name, row in TABLE.items() if row.kind is Kind.LINEAR_ALGEBRA}
