@@ -81,8 +81,13 @@ def test_an_ample_budget_takes_one_compile():
 def test_a_hopeless_budget_takes_one_compile_and_names_the_smallest_plan():
     search = Search(Line(), quiet)
     with pytest.raises(LookupError, match="1500"):
-        search.require(100)
+        search.run_or_raise(100)
     assert search.history.compiles == 1
+
+
+def test_the_last_compile_goes_to_the_smallest_plan_if_nothing_fits_yet():
+    source = Line(factor=3)
+    assert Search(source, quiet, max_compiles=2).run(2600)[0].candidate == source.listed[0]
 
 
 def test_a_plan_that_cannot_run_does_not_end_the_search():

@@ -187,3 +187,17 @@ def test_a_dozen_equal_scans_can_go_step_by_step():
     found = rematlab.inspect(jax.grad(rematlab.checkpoint(loss, "full")), w, x)
     # One scan that is recomputed as a whole holds 16 wide tensors.
     assert found.temp_bytes < 16 * (x @ w).nbytes
+
+
+def test_the_policies_are_compiled_before_nothing_is_said_to_fit():
+    """The count has the broadcast product in every plan, and the compiler fuses it away."""
+
+    def loss(w, x):
+        x = jnp.tanh(x[:, :, None] * w).mean(1)
+        return lax.scan(lambda x, _: (jnp.tanh(x @ w), None), x, length=4)[0].sum()
+
+    args = jnp.eye(32), jnp.ones((256, 32))
+    budget = plain_peak(rematlab.checkpoint(loss, "full"), *args)
+    assert budget < plain_peak(loss, *args) / 2
+    found = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget).plan(*args)
+    assert found.peak_bytes <= budget

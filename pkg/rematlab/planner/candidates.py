@@ -59,7 +59,6 @@ def _candidate(settings: StepSettings, kind: str, layers: Cost) -> Candidate:
         counted_bytes=settings.counted_bytes + settings.share * layers.bytes,
         guessed_bytes=settings.workspace_bytes,
         host_bytes=settings.host_bytes + settings.share * layers.host_bytes,
-        # layouts/estimate.py reads the first six by position.
         traits=Traits(
             plan.microbatches,
             plan.fused_update,

@@ -88,7 +88,7 @@ def _largest_for_workload(
         return grown._replace(compiles=grown.compiles + search.history.compiles)
 
     search = Search(source_at(cell), say)
-    search.require(budget_of(cell))
+    search.run_or_raise(budget_of(cell))
     search.smallest()
     compiles = 0
     # The least plan for one example may not be the least for many, so it is chosen again.

@@ -72,7 +72,7 @@ def frontier(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> list[PlannedCe
     refuse_open_layout(cell, "--frontier")
     model, budget = model_of(cell), budget_of(cell)
     search = search_of(cell, model, say, limits)
-    search.require(budget)
+    search.run_or_raise(budget)
     least, most = (
         one.compiled.peak_bytes for one in (search.smallest(), search.finalists(budget)[0])
     )
@@ -87,7 +87,7 @@ def frontier(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> list[PlannedCe
     timed = [
         for_cell(one, cell, model, limits)
         for _, group in groups
-        for one in search.timed(list(group), budget)
+        for one in search.results(list(group), budget)
     ]
     costs = [Cost(one.peak_bytes, one.step_s or one.estimated_step_s or 0, one) for one in timed]
     return [cost.choice for cost in pareto(costs)] if all(one.seconds for one in costs) else timed

@@ -80,8 +80,8 @@ class Trial(Generic[AnyStep]):
 
     def fits(self, budget_bytes: float) -> bool:
         """Whether the plan fits so many bytes of a device without XLA's help, and its host too."""
-        fits_device = self.compiled.fits(budget_bytes) and self.peak_bytes <= budget_bytes
-        return fits_device and self.fits_host
+        own = self.without_xla_remat or self.compiled
+        return self.compiled.fits(budget_bytes) and own.fits(budget_bytes) and self.fits_host
 
 
 class Source(abc.ABC, Generic[AnyStep]):
@@ -118,6 +118,10 @@ class Source(abc.ABC, Generic[AnyStep]):
         """Trace and compile the whole step."""
         step = self.trace(candidate)
         return Trial(candidate, step, compile_traced(step.traced), self.host_budget_bytes)
+
+    def last_resorts(self) -> Sequence[Candidate]:
+        """Plans to compile whatever is predicted of them, before saying that nothing fits."""
+        return ()
 
     def annotated(self, planned: "Planned") -> "Planned":
         """A result of the search, with whatever this source has to add."""

@@ -53,7 +53,10 @@ def _recalled(
     search = Search(source, say)
     with contextlib.suppress(InputError, Unsupported):
         search.compile(source.candidate_of(plan))
-    return search if search.finalists(budget_bytes) else None
+    if search.finalists(budget_bytes):
+        return search
+    say("That plan no longer fits, so the search starts anew")
+    return None
 
 
 def fastest_step(call: Call, budget_bytes: int | None, say: Say, offload: bool) -> Found:
@@ -70,7 +73,7 @@ def fastest_step(call: Call, budget_bytes: int | None, say: Say, offload: bool) 
     path = remembered.path_of(plain, budget_bytes, offload)
     if not (search := _recalled(source, path, budget_bytes, say)):
         search = Search(source, say)
-        search.require(budget_bytes)
+        search.run_or_raise(budget_bytes)
         # Before the race, so that the search outlives a process that is killed in it.
         remembered.remember(path, search.finalists(budget_bytes)[0].plan)
     source.may_run = _is_worth_racing(search, budget_bytes)

@@ -8,8 +8,12 @@ Only the compiler knows the real peak, and a compile may take minutes. So the se
    to the fastest plan that is known to fit.
 3. Record its real peak, which corrects the next predictions.
 
-It stops when no clearly faster candidate is worth a compile. Predicted times are rough too, so the
-best few plans are then timed in a race, if they can run here (race.py).
+It stops when no clearly faster candidate is worth a compile. If nothing fits by then, it compiles
+the smallest candidates and the source's last resorts, since predictions can be wholly wrong.
+
+Predicted times are rough too, most of all between timing groups, such as plans with different
+numbers of microbatches. So if the step can run here, the best plans of a few groups are compiled
+and timed in a race (race.py).
 
 Up to the race, the same candidates and the same compiled peaks always give the same decisions.
 """
@@ -45,7 +49,7 @@ class Search(Generic[AnyStep]):
         say: Gets a line of text before and after each compile.
         max_compiles: For one budget.
         min_gain: Lower it where a compile is cheap, and raise it where it is very slow.
-        min_chance: To fit. Raise it where it does little harm to miss a plan that would.
+        min_chance: Skip candidates that are less likely than this to fit.
     """
 
     def __init__(
@@ -63,10 +67,10 @@ class Search(Generic[AnyStep]):
 
     def fastest(self, budget_bytes: int) -> Planned:
         """The whole search, with its race. Raises NothingFits."""
-        self.require(budget_bytes)
+        self.run_or_raise(budget_bytes)
         return self.winner(budget_bytes)
 
-    def require(self, budget_bytes: int) -> None:
+    def run_or_raise(self, budget_bytes: int) -> None:
         """Search without a race, and raise NothingFits unless there are finalists."""
         self.run(budget_bytes)
         if not self.finalists(budget_bytes):
@@ -77,10 +81,17 @@ class Search(Generic[AnyStep]):
         if self.source.target and self.source.target.platform == "tpu":
             # A TPU's compiler refuses what exceeds the device.
             budget_bytes = min(budget_bytes, self.source.capacity_bytes)
-        for _ in range(self._max_compiles):
-            if not (candidate := self._most_promising(budget_bytes)):
+        for left in reversed(range(self._max_compiles)):
+            candidate = self._most_promising(budget_bytes)
+            if not (self.history.fitting(budget_bytes) or (candidate and left)):
+                candidate = self._smaller(budget_bytes) or candidate
+            if not candidate:
                 break
             self.compile(candidate)
+        if not self.history.fitting(budget_bytes):
+            for candidate in self.history.untried(self.source.last_resorts()):
+                if (trial := self.compile(candidate)) and trial.fits(budget_bytes):
+                    break
         if self.history.refused and not self.history.trials:
             raise next(iter(self.history.refused.values()))
         return self.history.fitting(budget_bytes)
@@ -96,17 +107,17 @@ class Search(Generic[AnyStep]):
         chances = self.history.predict(faster).chances(budget_bytes)
         is_worth_it = chances * (1 - seconds / best_s) >= MIN_EXPECTED_SAVING
         is_worth_it &= chances >= self._min_chance
-        if is_worth_it.any():
-            return faster[np.argmax(is_worth_it * chances * (1 / seconds - 1 / best_s))]
-        # The smallest plans are tried against the odds, before saying that nothing fits.
-        return None if fitting else self._smaller(faster)
+        expected_gains = is_worth_it * chances * (1 / seconds - 1 / best_s)
+        return faster[expected_gains.argmax()] if is_worth_it.any() else None
 
-    def _untried(self, budget_bytes: float, under_s: float) -> list[Candidate]:
+    def _untried(self, budget_bytes: float, under_s: float = math.inf) -> list[Candidate]:
         offered = self.source.candidates(budget_bytes, self.history)
         return self.history.untried([one for one in offered if one.step_s < under_s])
 
-    def _smaller(self, candidates: Sequence[Candidate]) -> Candidate | None:
-        """The smallest by prediction, if it should need less than any plan compiled so far."""
+    def _smaller(self, budget_bytes: float) -> Candidate | None:
+        """The smallest candidate, if it should need less than any plan compiled so far."""
+        if not (candidates := self._untried(budget_bytes)):
+            return None
         peaks = self.history.predict(candidates).peak_bytes
         index = int(np.lexsort(([one.step_s for one in candidates], peaks))[0])
         seen = (trial.peak_bytes for trial in self.history.trials if trial.fits_host)
@@ -136,11 +147,16 @@ class Search(Generic[AnyStep]):
     def finalists(self, budget_bytes: float) -> list[Trial[AnyStep]]:
         """The trials that fit and that predictions cannot tell from the best; one of each group.
 
-        The last resort is a trial that fits only because XLA recomputes, at an unknown cost.
+        If there is none, a trial will do that fits only because XLA recomputes, at an unknown cost.
         """
         if not (fitting := self.history.fitting(budget_bytes)):
-            on_host = (trial for trial in self.history.trials if trial.fits_host)
-            return [trial for trial in on_host if trial.compiled.fits(budget_bytes)][-1:]
+            squeezed = (
+                trial
+                for trial in self.history.trials
+                if trial.fits_host and trial.compiled.fits(budget_bytes)
+            )
+            # The plan that needs least by itself leaves XLA least to recompute.
+            return sorted(squeezed, key=lambda trial: trial.peak_bytes)[:1]
         groups: dict[Hashable, Trial[AnyStep]] = {}
         for trial in fitting:
             if trial.candidate.step_s <= (1 + RACE_WITHIN) * fitting[0].candidate.step_s:
@@ -170,10 +186,10 @@ class Search(Generic[AnyStep]):
         """The fastest of the finalists: timed if they can run here, and otherwise estimated."""
         if can_race(self.source, self.finalists(budget_bytes)[:1]):
             self.widen(budget_bytes)
-        results = self.timed(self.finalists(budget_bytes), budget_bytes)
+        results = self.results(self.finalists(budget_bytes), budget_bytes)
         return min(results, key=lambda one: one.step_s or one.estimated_step_s or math.inf)
 
-    def timed(self, trials: Sequence[Trial[AnyStep]], budget_bytes: int) -> list[Planned]:
+    def results(self, trials: Sequence[Trial[AnyStep]], budget_bytes: int) -> list[Planned]:
         """Each trial as a result, with its time from a race, or else from the estimate."""
         measured = race(trials, self.say) if can_race(self.source, trials) else None
         seconds: Sequence[float | None] = measured or [None for _ in trials]

@@ -97,7 +97,7 @@ def cheapest(cell: Cell, say: Say, model: Model, limits: Limits) -> PlannedCell:
     if faster and (trial := _first_that_fits(search, [source.candidate(plans, faster)], budget)):
         answer, others = trial, (in_a_loop(looped, faster), *others)
 
-    found = for_cell(search.timed([answer], budget)[0], answer.step.cell, model, limits)
+    found = for_cell(search.results([answer], budget)[0], answer.step.cell, model, limits)
     return replace(
         found, fewest_devices=fewest if cell.chooses_devices else None, runners_up=others
     )

@@ -46,7 +46,9 @@ def nothing_fits(
             "plan of its own"
         )
     elif peak >= plain_bytes:
-        sentences.append("No plan lowered the peak: is rematlab.checkpoint inside jax.grad?")
+        sentences.append(
+            "No plan lowered the peak. Check that rematlab.checkpoint is inside jax.grad"
+        )
     sentences += [one[0].upper() + one[1:] for one in reading.donation_warnings()]
     if stats and stats.argument_size_in_bytes > budget_bytes:
         sentences.append("The arguments alone are too large: split the state over more devices")

@@ -103,6 +103,7 @@ class SegmentSource(Source[FunctionStep]):
         self._plain_trial: Trial[FunctionStep] | None = None
         self._steps = {PLAIN: plain}
         self._model: StepModel | None = None
+        self._policies: list[Candidate] = []
         self._listed = functools.cache(self._list)
 
     def _seconds(self, step: FunctionStep) -> float:
@@ -201,12 +202,17 @@ class SegmentSource(Source[FunctionStep]):
             if plain.compiled.fits(budget_bytes):
                 return []
             raise
+        self._policies = [full, sqrt]
         if any(plan.functions and not plan.uses_host for plan in refused):
-            return [full, sqrt]
+            return self._policies
         # `full` is like a plan by hand that also recomputes what lies between the modules.
         missed = {one.candidate for one in history.trials if not one.fits(budget_bytes)}
         needs_full = not by_hand or not missed.isdisjoint([*by_hand, sqrt])
         return [*searched, *by_hand, sqrt, *([full] if needs_full else [])]
+
+    def last_resorts(self) -> list[Candidate]:
+        """The policies. A compiler may fuse away the very tensor that makes their count large."""
+        return self._policies
 
     @functools.cached_property
     def _by_hand(self) -> tuple[str, ...]:
