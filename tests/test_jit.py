@@ -72,7 +72,10 @@ def test_nothing_is_recomputed_if_nothing_need_be():
     assert found.peak_bytes == plain_peak(chain, *arguments(2))
 
 
-def test_a_call_takes_the_plain_step_within_the_budget_and_searches_once(capsys):
+def test_a_call_takes_the_plain_step_within_the_budget_and_searches_once(
+    capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("REMATLAB_CACHE", str(tmp_path))
     params, x = arguments(8, 512)
     budget = plain_peak(scanned, params, x) // 2
     step = rematlab.jit(step_of(rematlab.checkpoint(scanned)), budget=budget)

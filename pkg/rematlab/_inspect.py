@@ -29,6 +29,7 @@ def inspect(
         budget: Per device, for the verdict. By default, what JAX may use of the device.
         settings: For a model, its `policy` and one value each for a config's settings.
 
+    >>> import jax
     >>> import jax.numpy as jnp
     >>> loss = lambda w, x: jnp.tanh(x @ w).sum()
     >>> inspect(jax.grad(loss), jnp.ones((8, 8)), jax.ShapeDtypeStruct((100, 8), "float32")).flops

@@ -13,9 +13,11 @@ from rematlab.cli.run import portable
 from rematlab.cli.selection import select
 from rematlab.measure.__main__ import measure_cell
 from rematlab.planner import planning
+from rematlab.planner.planned import PlannedCell
 from rematlab.results import schema
 from rematlab.results.store import write_record, write_rows
 from rematlab.spec.config import Options, Source, load_config
+from tests import helpers
 from tests.folders import BYSTANDERS, V1, contents, put, released
 from tests.helpers import cell, frame, made_up_grid
 
@@ -31,11 +33,13 @@ def command(*args):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """Stand-ins for searching, measuring and laying out figures, which write no output."""
-    found = planning.Planned(
+    found = PlannedCell(
         plan=Plan(name="auto"),
         **dict.fromkeys(("peak_bytes", "host_bytes", "budget_bytes", "batch_size", "compiles"), 1),
         step_s=1.0,
         estimated_step_s=None,
+        _cell=helpers.cell("mlp"),
+        _ignored=(),
     )
     compiled = {"status": "compiled", "peak_bytes": 1}
     monkeypatch.setattr(planning, "fastest", lambda *_, limits: found)

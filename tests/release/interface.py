@@ -88,7 +88,7 @@ def describe():
         "statuses": schema.STATUSES,
         "rules": _rules(),
         **{f"keys of {_name(kind)}": kind.model_fields for kind in values},
-        **{f"members of {k.__name__}": {*_members(k), *_fields(k)} for k in _classes()},
+        **{f"members of {_name(k)}": {*_members(k), *_fields(k)} for k in _classes()},
         **{
             f"flags of {name}": [flag for one in command.params for flag in one.opts]
             for name, command in commands.items()

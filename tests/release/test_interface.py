@@ -20,11 +20,17 @@ def released(request):
     return json.loads((Path(__file__).parent / request.param / "interface.json").read_text())
 
 
+def _is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
 def test_no_name_flag_key_or_column_is_gone(released, today):
     gone = {
         kind: missing
         for kind, names in released["names"].items()
-        if (missing := set(names) - set(today["names"][kind]))
+        if (
+            missing := {name for name in names if not _is_private(name)} - set(today["names"][kind])
+        )
     }
     assert not gone
 

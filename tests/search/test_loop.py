@@ -11,7 +11,8 @@ from rematlab.search.loop import MAX_COMPILES, Search
 from tests.planner.cases import quiet
 from tests.search.spaces import HELD_OUT, SPACES, recorded
 
-QUICK = ("shallow_mlp", "encoder", "llama")
+# The others take over ten seconds to trace.
+QUICK = ("shallow_mlp", "deep_mlp", "wide_mlp")
 
 
 @pytest.mark.parametrize(
