@@ -8,6 +8,7 @@ from jax import lax
 import rematlab
 from rematlab.analysis.function_step import Call
 from rematlab.search.segments.spans import call_spans
+from tests.search.spaces import RATES
 from tests.test_jit import plain_peak, step_of
 
 
@@ -58,7 +59,10 @@ TRANSFORMER = [(shape(16, 16), shape(16, 64), shape(64, 16))] * 4, shape(4, 64, 
     [(conv_net, bottleneck, CONV_NET), (transformer, layer, TRANSFORMER)],
     ids=["conv_net", "transformer"],
 )
-def test_no_more_flops_than_by_hand(loss, block, args):
+def test_no_more_flops_than_by_hand(monkeypatch, loss, block, args):
+    # Measured rates would weigh FLOPs against memory traffic differently in each run.
+    monkeypatch.setattr("rematlab.analysis.rates.local_rates", lambda dtype: RATES)
+
     def by_hand(params, x):
         return loss(params, x, jax.checkpoint(block))
 
