@@ -7,8 +7,8 @@ from jax import lax
 
 import rematlab
 from rematlab.analysis.function_step import Call
+from rematlab.analysis.roofline import Rates
 from rematlab.search.segments.spans import call_spans
-from tests.search.spaces import RATES
 from tests.test_jit import plain_peak, step_of
 
 
@@ -60,8 +60,9 @@ TRANSFORMER = [(shape(16, 16), shape(16, 64), shape(64, 16))] * 4, shape(4, 64, 
     ids=["conv_net", "transformer"],
 )
 def test_no_more_flops_than_by_hand(monkeypatch, loss, block, args):
-    # Measured rates would weigh FLOPs against memory traffic differently in each run.
-    monkeypatch.setattr("rematlab.analysis.rates.local_rates", lambda dtype: RATES)
+    # The search goes by time. Models this narrow are bound by memory traffic on any real device.
+    bound_by_flops = Rates({2: 1e9, 4: 1e9}, 1e12, 1e12, launch_s=1e-9)
+    monkeypatch.setattr("rematlab.analysis.rates.local_rates", lambda dtype: bound_by_flops)
 
     def by_hand(params, x):
         return loss(params, x, jax.checkpoint(block))
