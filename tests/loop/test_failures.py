@@ -1,5 +1,6 @@
 """A full disk and bad data end a run in one message."""
 
+import asyncio
 import errno
 import json
 import resource
@@ -57,6 +58,25 @@ def test_a_save_logs_nothing_and_one_that_fails_leaves_nothing(tmp_path, caplog)
     assert f"cannot write {second}: File too large" in message and code == 1
     assert list(first.parent.iterdir()) == [first] and not caplog.records
     assert np.array_equal(checkpoints.read_all(first)["w"], tree["w"])
+
+
+def test_writes_that_end_after_a_save_has_failed_print_nothing(tmp_path, monkeypatch):
+    class Late:
+        def __init__(self, action):
+            self.action = action
+
+        def __del__(self):
+            self.action()
+
+    printed = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: printed.append(event.exc_type))
+    tree = {"w": jnp.asarray(np.random.default_rng(0).random(LIMIT))}
+    failure_without_room(lambda: checkpoints.save(checkpoints.path_of(tmp_path, 1), tree, {}))
+    closed = asyncio.new_event_loop()
+    closed.close()
+    Late(lambda: closed.call_soon_threadsafe(print))
+    Late(lambda: 1 / 0)
+    assert printed == [ZeroDivisionError]
 
 
 def test_a_file_that_does_not_fit_is_named_and_the_old_one_stays(tmp_path):

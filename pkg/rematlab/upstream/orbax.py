@@ -8,6 +8,7 @@ Checked on Orbax 0.12.13.
 import json
 import logging
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,20 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info or str(record.msg).startswith("No prioritized params"))
 
 
+def _silence_late_writes() -> None:
+    """Orbax closes its event loop at the first write that fails, while others are under way.
+
+    TensorStore prints a traceback for each of those, whenever it ends. So this is never undone.
+    """
+    report = sys.unraisablehook
+
+    def hook(event: "sys.UnraisableHookArgs") -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = hook
+
+
 def save(path: Path, arrays: dict[str, Any], notes: dict[str, Any], in_flight_gb: int) -> None:
     """Write a checkpoint, in place of anything that is at the path."""
     # Left alone, Orbax copies the whole state to the host, and slices replicas on the device.
@@ -58,6 +73,9 @@ def save(path: Path, arrays: dict[str, Any], notes: dict[str, Any], in_flight_gb
     try:
         with ocp.Checkpointer(handler) as checkpointer:
             checkpointer.save(path, arrays, custom_metadata=notes, force=True)
+    except (OSError, ValueError):
+        _silence_late_writes()
+        raise
     finally:
         log.removeFilter(_is_news)
 
