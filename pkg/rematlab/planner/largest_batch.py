@@ -1,7 +1,7 @@
 """`rematlab plan --max-batch`: the largest batch that fits in one pass."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.cells.cell_step import Model
@@ -14,6 +14,7 @@ from rematlab.planner.planned import PlannedCell, for_cell
 from rematlab.planner.planning import refuse_open_layout, search_of
 from rematlab.progress import Say, heartbeat
 from rematlab.search.loop import Search
+from rematlab.search.planned import Planned
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import format_bytes
@@ -75,8 +76,8 @@ def _next_size(loads: dict[int, float], low: int, high: int) -> int:
 
 def _largest_for_workload(
     cell: Cell, model: Workload, say: Say, limits: Limits
-) -> tuple[Cell, Search[Any], int]:
-    """The largest cell, a search for it, and the compiles that finding it took beside that."""
+) -> tuple[Cell, Planned, int]:
+    """The largest cell, its fastest plan, and the compiles that were not part of that search."""
 
     def source_at(sized: Cell, limits: Limits = limits) -> WorkloadSource:
         step = WorkloadStep(sized.replace(plan=Plan()), model)
@@ -86,6 +87,12 @@ def _largest_for_workload(
         least = search.history.smallest
         grown = _grown(least.step.cell, model, least.compiled, say)
         return grown._replace(compiles=grown.compiles + search.history.compiles)
+
+    def started_with(sized: Cell) -> Search[WorkloadStep]:
+        source = source_at(sized)
+        search = Search(source, say)
+        search.compile(source.candidate_of(sized.plan))
+        return search
 
     search = Search(source_at(cell), say)
     search.run_or_raise(budget_of(cell))
@@ -104,20 +111,28 @@ def _largest_for_workload(
             if search.smallest().fits(budget_of(cell)):
                 cell, more, _ = grow(search)
             compiles += more or search.history.compiles
-        source = source_at(cell)
-        search = Search(source, say)
-        search.compile(source.candidate_of(cell.plan))
-        if search.smallest().plan == cell.plan or cell.batch_size == before:
-            return cell, search, compiles
+        search = started_with(cell)
+        if search.smallest().plan != cell.plan and cell.batch_size != before:
+            continue
+        best = search.fastest(budget_of(cell))
+        if best.plan == cell.plan or cell.batch_size + cell.batch_shards > MAX_BATCH:
+            return cell, best, compiles
+        # Predictions can miss that the fastest plan is also the one that goes furthest.
+        larger = cell.replace(plan=best.plan, batch_size=cell.batch_size + cell.batch_shards)
+        search = started_with(larger)
+        if not search.history.fitting(budget_of(cell)):
+            return cell, best, compiles + search.history.compiles
+        cell, compiles = larger, compiles + best.compiles
 
 
-def _largest_for_function(cell: Cell, say: Say, limits: Limits) -> tuple[Cell, Search[Any], int]:
+def _largest_for_function(cell: Cell, say: Say, limits: Limits) -> tuple[Cell, Planned, int]:
     """The same for a from_step model. Its searched plans suit one batch size, so `full` is used."""
     cell, compiles = cell.replace(plan=Plan()), 0
     first = _compiled(cell)
     if _fits(cell, first):
         cell, compiles, _ = _grown(cell, None, first, say)
-    return cell, search_of(cell, model_of(cell), say, limits), 1 + compiles
+    best = search_of(cell, model_of(cell), say, limits).fastest(budget_of(cell))
+    return cell, best, 1 + compiles
 
 
 def largest_batch(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> PlannedCell:
@@ -129,10 +144,9 @@ def largest_batch(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> PlannedCe
     limits.check(cell)
     cell = cell.replace(batch_size=cell.batch_shards)
     model = model_of(cell)
-    cell, search, compiles = (
+    cell, best, compiles = (
         _largest_for_workload(cell, model, say, limits)
         if isinstance(model, Workload)
         else _largest_for_function(cell, say, limits)
     )
-    best = search.fastest(budget_of(cell))
     return for_cell(replace(best, compiles=compiles + best.compiles), cell, model, limits)
