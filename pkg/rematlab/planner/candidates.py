@@ -17,7 +17,6 @@ from rematlab.search.history import History
 from rematlab.search.solver import Cost
 from rematlab.spec.errors import NothingFits
 from rematlab.spec.plan import AUTO, Plan
-from rematlab.spec.units import format_bytes
 
 
 class Traits(NamedTuple):
@@ -140,12 +139,6 @@ class WorkloadSource(Source[WorkloadStep]):
         return self.step.under(candidate.plan)
 
     def nothing_fits(self, budget_bytes: int, history: History[WorkloadStep]) -> NothingFits:
-        limits = self._limits.describe()
-        narrowed_by = (
-            f". The search had limits: {limits}" if limits else ""
-        ) + history.refusal_text()
-        if self._offloads:
-            share = format_bytes(self.host_budget_bytes)
-            narrowed_by += f". Each device could keep {share} in its host's memory"
+        narrowed_by = self.narrowed_by(history, self._limits.describe(), self._offloads)
         least = history.smallest
         return nothing_fits(least.step, least.compiled, budget_bytes, narrowed_by)

@@ -11,6 +11,7 @@ from rematlab.analysis.step import Step
 from rematlab.spec.errors import InputError, NothingFits, quote
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
+from rematlab.spec.units import format_bytes
 
 if TYPE_CHECKING:
     from rematlab.search.history import History
@@ -122,6 +123,16 @@ class Source(abc.ABC, Generic[AnyStep]):
     def last_resorts(self) -> Sequence[Candidate]:
         """Plans to compile whatever is predicted of them, before saying that nothing fits."""
         return ()
+
+    def narrowed_by(self, history: "History[AnyStep]", limits: str, offloads: bool) -> str:
+        """Sentences on what kept plans out of the search, to follow "no plan fits"."""
+        text = f". The search had limits: {limits}" if limits else ""
+        if refusal := next(iter(history.refused.values()), None):
+            text += f". Some plans could not be used: {refusal}"
+        if offloads:
+            share = format_bytes(self.host_budget_bytes)
+            text += f". Each device could keep {share} in its host's memory"
+        return text
 
     def annotated(self, planned: "Planned") -> "Planned":
         """A result of the search, with whatever this source has to add."""

@@ -114,8 +114,3 @@ class History(Generic[AnyStep]):
             if not trial.fits_host and is_alike(trial)
         )
         return host_budget_bytes * min([1, *shares])
-
-    def refusal_text(self) -> str:
-        """A sentence on the first plan that could not be used, to follow "no plan fits"."""
-        first = next(iter(self.refused.values()), None)
-        return f". Some plans could not be used: {first}" if first else ""

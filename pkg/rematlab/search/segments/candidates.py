@@ -29,7 +29,6 @@ from rematlab.search.segments.model import StepModel
 from rematlab.search.solver import Cost
 from rematlab.spec.errors import InputError, NothingFits, Unsupported
 from rematlab.spec.plan import AUTO, Plan
-from rematlab.spec.units import format_bytes
 
 PLAIN = Plan(name=AUTO.name, save=KEEP_ALL.save)
 # `sqrt` is the only plan that groups blocks, and so often the smallest of all.
@@ -227,11 +226,8 @@ class SegmentSource(Source[FunctionStep]):
         return dataclasses.replace(planned, by_hand=self._by_hand)
 
     def nothing_fits(self, budget_bytes: int, history: History[FunctionStep]) -> NothingFits:
-        narrowed_by = "" if self._offload else ". The search had limits: no offloading"
-        narrowed_by += history.refusal_text()
-        if self._offload and has_host_memory(self.target):
-            share = format_bytes(self.host_budget_bytes)
-            narrowed_by += f". Each device could keep {share} in its host's memory"
+        offloads = self._offload and has_host_memory(self.target)
+        narrowed_by = self.narrowed_by(history, "" if self._offload else "no offloading", offloads)
         if self._model and any(graph.printing for graph in self._plain.call.graphs):
             narrowed_by += f". A part was kept whole, since {PRINTS_AGAIN}"
         plain_bytes = history.trials[0].compiled.peak_bytes
