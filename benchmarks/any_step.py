@@ -1,7 +1,8 @@
-"""Sets `rematlab.jit` beside a checkpoint on every block, on the scripts in examples/any_step.
+"""Sets `rematlab.jit` beside what an expert would do, on the scripts in examples/any_step.
 
-It only compiles. Each script is planned at two budgets: the peak with a checkpoint on every block,
-and the peak without recomputation less half of its temporaries.
+`splits` compiles each script that has a rewrite for an absent H100, and `race` times it here.
+`checkpoints` plans the other scripts without splits, at two budgets: the peak with a checkpoint on
+every block, and the peak without recomputation less half of its temporaries.
 """
 
 import argparse
@@ -9,8 +10,7 @@ import importlib.util
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -22,6 +22,7 @@ import numpy as np
 from flax import nnx
 
 import rematlab
+from benchmarks.splits import EXAMPLES, RACE_SIZES, memory_row, race_row
 from rematlab.analysis.compiler import compile_traced
 from rematlab.analysis.function_step import Call
 from rematlab.ir.flops import matmul_flops
@@ -29,7 +30,6 @@ from rematlab.ir.pruning import live
 from rematlab.search.segments.candidates import PLAIN
 from rematlab.spec.target import resolve_target
 
-EXAMPLES = Path(__file__).parents[1] / "examples/any_step"
 BY_HAND: dict[str, Callable[[ModuleType], None]] = {
     "resnet": lambda m: setattr(m, "Bottleneck", _same_name(nn.remat(m.Bottleneck), "Bottleneck")),
     "unet": lambda m: setattr(m, "Block", _same_name(nn.remat(m.Block), "Block")),
@@ -77,7 +77,8 @@ def _flops(step: Call, plan: rematlab.Plan) -> float:
 def _planned(step: Call, target: str, budget: int, plain_flops: float) -> str:
     start = time.perf_counter()
     try:
-        jitted = rematlab.jit(step.jittable.function, budget=budget, **step.jittable.options)
+        options = {"budget": budget, "split": False, **step.jittable.options}
+        jitted = rematlab.jit(step.jittable.function, **options)
         found = jitted.plan(*step.arguments[0], target=target)
     except rematlab.NothingFits as error:
         return f"nothing under {error.peak_bytes / 2**20:,.0f} | | "
@@ -85,31 +86,46 @@ def _planned(step: Call, target: str, budget: int, plain_flops: float) -> str:
     return f"{found.peak_bytes / 2**20:,.0f} | {extra:+.1%} | {found.compiles}, {seconds:.0f} s"
 
 
-def _row(name: str, target: str) -> str:
+def _row(name: str, target: str) -> list[str]:
     step, by_hand = _step(name, target, False), _step(name, target, True)
     plain, hand = (compile_traced(one.under(PLAIN).traced) for one in (step, by_hand))
     flops = _flops(step, PLAIN)
     cells = [name, target, f"{plain.peak_bytes / 2**20:,.0f}", f"{hand.peak_bytes / 2**20:,.0f}"]
     cells.append(f"{_flops(by_hand, PLAIN) / flops - 1:+.1%}")
     budgets = (hand.peak_bytes, plain.peak_bytes - plain.temp_bytes // 2)
-    return "| " + " | ".join([*cells, *(_planned(step, target, b, flops) for b in budgets)]) + " |"
+    return [*cells, *(_planned(step, target, budget, flops) for budget in budgets)]
+
+
+def _print_table(header: str, rows: Iterable[list[str]]) -> None:
+    print(f"\n| {header} |\n" + "|---" * (header.count("|") + 1) + "|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def main() -> None:
-    """Print a Markdown table."""
+    """Print Markdown tables."""
     parser = argparse.ArgumentParser("python -m benchmarks.any_step", description=__doc__)
-    parser.add_argument("--examples", nargs="+", choices=BY_HAND, default=list(BY_HAND))
-    parser.add_argument("--targets", nargs="+", default=["local", "h100"])
+    tables, examples = ["splits", "race", "checkpoints"], [*RACE_SIZES, *BY_HAND]
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--examples", nargs="+", choices=examples, default=examples)
+    parser.add_argument("--targets", nargs="+", default=["local", "h100"], help="of checkpoints")
     args = parser.parse_args()
-    ours = ["MiB", "FLOPs", "compiles"]
-    header = ["example", "target", "none, MiB", "by hand, MiB", "FLOPs"]
-    header += [f"at that peak, {ours[0]}", *ours[1:], f"at half, {ours[0]}", *ours[1:]]
-    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    split = [name for name in args.examples if name in RACE_SIZES]
+    others = [name for name in args.examples if name in BY_HAND]
     with tempfile.TemporaryDirectory() as empty:
         os.environ["REMATLAB_CACHE"] = empty
-        for target in args.targets:
-            for name in args.examples:
-                print(_row(name, target), flush=True)
+        if "splits" in args.tables and split:
+            peaks = "plain, MiB | XLA's own | expert | ours"
+            header = f"example | {peaks} | FLOPs, expert | ours | compiles | plan"
+            _print_table(header, map(memory_row, split))
+        if "race" in args.tables and split:
+            header = "example | size | expert, s | ours, s | ours over the expert (95%) | plan"
+            _print_table(header, map(race_row, split))
+        if "checkpoints" in args.tables and others:
+            ours = "MiB | FLOPs | compiles"
+            header = "example | target | none, MiB | by hand, MiB | FLOPs"
+            rows = (_row(name, target) for target in args.targets for name in others)
+            _print_table(f"{header} | at that peak, {ours} | at half, {ours}", rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`rematlab.jit`: `jax.jit`, under the fastest plan with which the whole step fits."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable
 from typing import Any, overload
 
@@ -10,11 +11,13 @@ from rematlab import ranks
 from rematlab.analysis.function_step import Call
 from rematlab.analysis.jittable import Arguments, Jittable
 from rematlab.progress import tell
+from rematlab.remat.cut.checkpoint import read_plan
 from rematlab.remat.cut.objects import without_static
 from rematlab.search.candidates import checked_flag
-from rematlab.search.function import Found, fastest_step
+from rematlab.search.function import Found, fastest_step, step_under
 from rematlab.search.planned import Planned
 from rematlab.spec.errors import InputError
+from rematlab.spec.plan import Plan
 from rematlab.spec.target import resolve_target
 from rematlab.spec.units import budget_bytes
 from rematlab.upstream.start_up import set_default_variables
@@ -34,11 +37,15 @@ class Jitted(Jittable):
     """
 
     def __init__(
-        self, step: Callable[..., Tree], budget: int | None, options: dict[str, Any], offload: bool
+        self,
+        step: Callable[..., Tree],
+        options: dict[str, Any],
+        find: Callable[[Call], Found],
+        budget: int | None,
     ) -> None:
         functools.update_wrapper(self, step, updated=())
         super().__init__(step, options)
-        self.budget_bytes, self._offload = budget, offload
+        self.budget_bytes, self._find_for = budget, find
         self.planned: Planned | None = None
         self._found: dict[Hashable, Found] = {}
 
@@ -48,8 +55,7 @@ class Jitted(Jittable):
                 "rematlab.jit was called inside another JAX transformation, and so cannot see the "
                 "whole step. Put it around the outermost function"
             )
-        step = Call(self, arguments, resolve_target(target))
-        return fastest_step(step, self.budget_bytes, _say, self._offload)
+        return self._find_for(Call(self, arguments, resolve_target(target)))
 
     def plan(self, *args: Tree, target: str | dict[str, Any] = "local", **kwargs: Tree) -> Planned:
         """The search alone, on arrays or `jax.ShapeDtypeStruct`. The arguments stay as they are.
@@ -80,35 +86,50 @@ def jit(
     step: Callable[..., Tree],
     *,
     budget: str | int | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    split: bool = True,
     offload: bool = True,
     **options: Any,
 ) -> Jitted: ...
 @overload
 def jit(
-    *, budget: str | int | None = None, offload: bool = True, **options: Any
+    *,
+    budget: str | int | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    split: bool = True,
+    offload: bool = True,
+    **options: Any,
 ) -> Callable[..., Jitted]: ...
 def jit(
     step: Callable[..., Tree] | None = None,
     *,
     budget: str | int | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    split: bool = True,
     offload: bool = True,
     **options: Any,
 ) -> Jitted | Callable[..., Jitted]:
-    """In place of `jax.jit`, `nnx.jit` or `eqx.filter_jit`, for a step that calls `checkpoint`.
+    """In place of `jax.jit`, `nnx.jit` or `eqx.filter_jit`, for a step that has to fit in memory.
 
     On the first call with new shapes it finds the fastest plan under which the whole step fits,
-    and remembers it on disk. It raises NothingFits if there is none.
+    and remembers it on disk. A plan splits large tensors into pieces, and recomputes within the
+    functions that the step gives to `checkpoint`. It raises NothingFits if there is none.
 
     Args:
-        step: Wraps its loss function in `rematlab.checkpoint`, without a plan. Without `step`,
-            this gives a decorator.
+        step: Any function that JAX can trace. Without it, this gives a decorator.
         budget: Per device, such as "20GiB". By default, what JAX may use of the device, less 5%
             on an accelerator.
-        offload: With False, no plan keeps tensors in the host's memory.
+        plan: A Plan, a plan file or a built-in policy's name, which is applied with no search.
+        split: With False, the search splits no tensor.
+        offload: With False, the search keeps no tensor in the host's memory.
         options: Those of `jax.jit`. Donate the state, or the old and the new one both count.
     """
     set_default_variables()
+    limits = {"split": checked_flag("split", split), "offload": checked_flag("offload", offload)}
     if step is None:
-        return functools.partial(jit, budget=budget, offload=offload, **options)
+        return functools.partial(jit, budget=budget, plan=plan, **limits, **options)
     jax.jit(step, **options)  # It checks the options now, and not at the first call.
-    return Jitted(step, budget_bytes(budget), options, checked_flag("offload", offload))
+    size, given = budget_bytes(budget), read_plan(plan)
+    if given:
+        return Jitted(step, options, lambda call: step_under(call, given, size), size)
+    return Jitted(step, options, lambda call: fastest_step(call, size, _say, **limits), size)

@@ -145,6 +145,8 @@ def linear_algebra(new):
     geqrf(x), geqp3(x, jnp.zeros((2, 4), int))
     linalg.qr(x), linalg.svd(x), linalg.householder_product(x, new(2, 4))
     linalg.triangular_solve(positive, new(2, 4, 2), left_side=True)
+    linalg.triangular_solve(positive, new(2, 6, 4))
+    linalg.lu_pivots_to_permutation(linalg.lu(x)[1], 4)
     linalg.tridiagonal_solve(new(2, 4), 3 + new(2, 4), new(2, 4), new(2, 4, 2))
 
 

@@ -1,8 +1,10 @@
 """Any function of the user's as a Step, and the call from which each plan's step is traced."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -24,8 +26,9 @@ from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.spec.target import Target
+from rematlab.split.program import Program
 from rematlab.turns import Runnable
-from rematlab.upstream.jitted import own_shardings
+from rematlab.upstream.jitted import WithBody, argument_shardings, own_shardings
 from rematlab.workload import Tree
 
 
@@ -60,43 +63,67 @@ def _placement(given: Tree, traced: jax.stages.Traced) -> Placement:
     )
 
 
+class Trace:
+    """A call, traced with a plan's choices for `checkpoint` and without its splits.
+
+    It holds none of the call's arrays, so a planned step can outlive them.
+    """
+
+    def __init__(self, call: "Call", choice: Choosing) -> None:
+        self.jit, self.choice = call.new_jit(), choice
+        try:
+            self.traced = call.traced(self.jit, choice)
+        except jax.errors.UnexpectedTracerError as error:
+            if not choice.graphs:
+                raise
+            raise Unsupported(LEAKED) from error
+        check_sizes(self.traced)
+        self.placement = _placement((call.placed.tree, call.jittable.options), self.traced)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The step as it can be split."""
+        shardings = [
+            next((one for one in (declared, own) if isinstance(one, NamedSharding)), None)
+            for own, declared in argument_shardings(self.traced)
+        ]
+        return Program.of(self.traced.jaxpr, shardings if self.placement.devices > 1 else None)
+
+
 class FunctionStep(Step):
     """A call of the user's own function, traced under one plan.
 
     Attributes:
+        unsplit: Its trace without the plan's splits.
         jitted: Takes the call's prepared arguments. It uses what was compiled of `traced`.
         has_checkpoint: Whether it gives any function to `checkpoint` without a plan.
         graphs: The graphs of those functions. There are none if the plan keeps everything.
     """
 
     def __init__(self, call: "Call", choice: Choosing) -> None:
-        self.call, self.target = call, call.target
-        jitted, (args, kwargs) = call.new_jit(), call.placed.tree
-        try:
-            with tracing_for(self.target), choosing(choice):
-                traced = jitted.trace(*args, **kwargs)
-        except jax.errors.UnexpectedTracerError as error:
-            if not choice.graphs:
-                raise
-            raise Unsupported(LEAKED) from error
-        # NNX wraps JAX's own.
-        self.traced = getattr(traced, "traced", traced)
-        check_sizes(self.traced)
-        self.placement = _placement((args, kwargs, call.jittable.options), self.traced)
+        self.call, self.target, self.plan = call, call.target, choice.plan or Plan.named("none")
+        self.unsplit = unsplit = call.trace(choice)
+        self.placement, self.devices = unsplit.placement, unsplit.placement.devices
         if self.target and "cpu" in self.placement.platforms:
             raise Unsupported(
                 f"target: the step's mesh is of this machine's devices, not of {self.target.name}. "
                 "Build it from rematlab.target_devices, or in a grid from the `devices` argument"
             )
-        self.plan, self.devices = choice.plan or Plan.named("none"), self.placement.devices
+        choice, self.traced = unsplit.choice, unsplit.traced
         self.has_checkpoint = choice.calls > 0
         every = {one.digest: one for graph in choice.graphs for one in graph.with_nested()}
         self.graphs = list(every.values())
+        jitted: Callable[[], Any] = functools.partial(contextlib.nullcontext, unsplit.jit)
+        if self.plan.splits or self.plan.microbatches != 1:
+            program, tree = unsplit.program.under(self.plan, call.batch_size), self.traced.out_tree
+            jitted = WithBody(unsplit.jit, lambda x: tree.unflatten(program.run(x))).in_place
+            with jitted() as jit:
+                self.traced = call.traced(jit, choice)
 
         # This outlives the step, so it must not hold `self`, and with it the user's arrays.
         def run(*args: Tree, **kwargs: Tree) -> Tree:
-            with choosing(choice):
-                return jitted(*args, **kwargs)
+            with choosing(choice), jitted() as jit:
+                return jit(*args, **kwargs)
 
         self.jitted = run
 
@@ -124,6 +151,7 @@ class Call:
     Attributes:
         is_abstract: It is traced for the target and never compiled, so it needs no compiler.
         make_inputs: Makes arguments to run it on, if `arguments` are only shapes.
+        batch_size: If it is known, it tells the batch from the other arguments.
     """
 
     jittable: Jittable
@@ -131,6 +159,8 @@ class Call:
     target: Target | None = None
     is_abstract: bool = False
     make_inputs: Callable[[], Arguments] | None = None
+    batch_size: int | None = None
+    _traces: dict[Plan | None, Trace] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(
@@ -174,6 +204,23 @@ class Call:
 
             return nnx.jit(step, **options)
         return jax.jit(step, **options)
+
+    def traced(self, jit: Any, choice: Choosing) -> jax.stages.Traced:
+        """What JAX makes of a jitted function on these arguments."""
+        args, kwargs = self.placed.tree
+        with tracing_for(self.target), choosing(choice):
+            traced = jit.trace(*args, **kwargs)
+        # NNX wraps JAX's own.
+        return getattr(traced, "traced", traced)
+
+    def trace(self, choice: Choosing) -> Trace:
+        """The trace for a choice. Plans that differ only in their splits share one."""
+        plan = choice.plan and choice.plan.unsplit()
+        if choice.watch or choice.is_survey:
+            return Trace(self, dataclasses.replace(choice, plan=plan))
+        if plan not in self._traces:
+            self._traces[plan] = Trace(self, Choosing(plan))
+        return self._traces[plan]
 
     def under(self, plan: Plan | None, watch: Watch | None = None) -> FunctionStep:
         """Trace the step. Its arguments are left as they are.

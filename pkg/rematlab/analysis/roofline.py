@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr
 
-from rematlab.analysis.estimate.dimensions import Split, parts
 from rematlab.analysis.estimate.fusion import fused
 from rematlab.analysis.estimate.graph import Graph, graph_of
 from rematlab.analysis.estimate.kernels import Matmul
 from rematlab.analysis.estimate.work import Launch, Route, Work, work_of
+from rematlab.ir.dimensions import MeshAxes, parts
 from rematlab.spec.cell import Cell
 from rematlab.spec.chips import Gpu
 from rematlab.spec.layout import TENSOR
@@ -142,7 +142,7 @@ def exchange_s(size: float, route: Route, cell: Cell, rates: Rates) -> float:
     return max(inside_s, across_s) / _link_share(cell.target, cell.devices)
 
 
-def ring_s(size: float, split: Split, cell: Cell, rates: Rates) -> float:
+def ring_s(size: float, split: MeshAxes, cell: Cell, rates: Rates) -> float:
     """The time for the devices along some axes of the mesh to pass a tensor around once."""
     return exchange_s(size, Route(split), cell, rates)
 

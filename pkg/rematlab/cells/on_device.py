@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import Jaxpr
 from jax.sharding import NamedSharding
 
-from rematlab.analysis.estimate.dimensions import parts
 from rematlab.analysis.estimate.graph import Graph, Tensor, graph_of
 from rematlab.axes import on_mesh
+from rematlab.ir.dimensions import parts
 from rematlab.spec.layout import BATCH, CONTEXT, Layout
 from rematlab.train.mesh import ABSTRACT_DEVICE, make_mesh
 from rematlab.workload import Tree

@@ -17,10 +17,9 @@ from rematlab.models.from_step import FromStep, check_call
 from rematlab.remat.cut.checkpoint import Choosing, Watch
 from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
 from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
-from rematlab.remat.cut.stored import OtherFunction
 from rematlab.remat.rewrite import with_placements_kept
 from rematlab.spec.cell import Cell
-from rematlab.spec.errors import InputError, Unsupported
+from rematlab.spec.errors import InputError, OtherFunction, Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import count_of
 from rematlab.spec.values import Row

@@ -126,6 +126,13 @@ def batched(core_rank: int) -> AxisRule:
     return lambda equation: _in_place(equation, range(_rank(equation) - core_rank))
 
 
+def triangular_solve(equation: JaxprEqn) -> Iterator[AxisMap]:
+    """The batch, and the axis along which the right-hand sides lie."""
+    yield from batched(2)(equation)
+    axis = _rank(equation) - (1 if equation.params["left_side"] else 2)
+    yield AxisMap((None, axis), (axis,))
+
+
 def fft(equation: JaxprEqn) -> Iterable[AxisMap]:
     """The axes before the transformed ones."""
     return batched(len(equation.params["fft_lengths"]))(equation)

@@ -18,13 +18,15 @@ def is_heavy(equation: JaxprEqn) -> bool:
     return traits_of(equation).is_heavy or any(traits_of(one).is_heavy for one in inner)
 
 
+def has_shardings(call: JaxprEqn) -> bool:
+    """Whether a call says how its operands or results are sharded."""
+    shardings = (call.params.get(key, ()) for key in ("in_shardings", "out_shardings"))
+    return any(isinstance(one, jax.sharding.Sharding) for each in shardings for one in each)
+
+
 def _is_plain_heavy_call(equation: JaxprEqn) -> bool:
     """Whether its body is heavy, and means the same when it is written out in its place."""
-    if not traits_of(equation).is_inlinable:
-        return False
-    shardings = (equation.params.get(key, ()) for key in ("in_shardings", "out_shardings"))
-    is_sharded = any(isinstance(one, jax.sharding.Sharding) for each in shardings for one in each)
-    return not is_sharded and is_heavy(equation)
+    return traits_of(equation).is_inlinable and not has_shardings(equation) and is_heavy(equation)
 
 
 def inlined(

@@ -5,7 +5,7 @@ assumed of its axes. The table covers JAX 0.10.2 to 0.12.2.
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -58,7 +58,10 @@ class Traits:
     Attributes:
         axes: None if it cannot be run on pieces, or nobody has said how.
         linear: The operands in which it is linear, all together. The others choose elements.
+        linear_in_each: The operands in which it is linear if all the others are fixed.
+        accumulates: How a scatter combines rows with its table, if their order does not matter.
         compiles_to_nothing: It speaks only to JAX's transformations.
+        is_exact: It chooses among its operands' elements, or changes them in only one possible way.
         is_heavy: It costs much more to compute again than to read. Stored plans count on this.
         is_wrapper: JAX puts it between a saved value and the pullback.
         is_filler: JAX makes with it the results that only another branch of a `cond` has.
@@ -71,7 +74,10 @@ class Traits:
     flops: FlopRule = flops.of_bodies
     effect: Effect | None = None
     linear: slice | None = None
+    linear_in_each: slice | None = None
+    accumulates: Combine | None = None
     compiles_to_nothing: bool = False
+    is_exact: bool = False
     is_heavy: bool = False
     is_wrapper: bool = False
     is_filler: bool = False
@@ -114,18 +120,28 @@ _row("concatenate", Kind.JOIN, axes.all_but("dimension"), linear=_ALL)
 _row("stack", Kind.JOIN, axes.stack, linear=_ALL)
 _row("gather", Kind.GATHER, axes.gather)
 _row("dynamic_update_slice", Kind.UPDATE, axes.whole_axes(), linear=slice(2))
-_row("scatter-add scatter-sub", Kind.SCATTER, axes.scatter, linear=slice(0, 3, 2))
-_row("scatter scatter-mul scatter-min scatter-max", Kind.SCATTER, axes.scatter)
+_row(
+    "scatter-add scatter-sub",
+    Kind.SCATTER,
+    axes.scatter,
+    linear=slice(0, 3, 2),
+    accumulates=Combine.SUM,
+)
+_row("scatter-min", Kind.SCATTER, axes.scatter, accumulates=Combine.MIN)
+_row("scatter-max", Kind.SCATTER, axes.scatter, accumulates=Combine.MAX)
+_row("scatter scatter-mul", Kind.SCATTER, axes.scatter)
 _row("swap addupdate", Kind.OTHER, effect=Effect.WRITES_REF)
 
 _row("add add_any sub neg convert_element_type", Kind.ELEMENTWISE, axes.elementwise, linear=_ALL)
 _row("select_n", Kind.ELEMENTWISE, axes.elementwise, linear=slice(1, None))
+_row("mul", Kind.ELEMENTWISE, axes.elementwise, linear_in_each=_ALL)
+_row("div", Kind.ELEMENTWISE, axes.elementwise, linear_in_each=slice(1))
 _row("reduce_precision", Kind.ELEMENTWISE, axes.elementwise, is_wrapper=True)
 _row(
     """abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp clz complex conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc
+    bessel_i1e cbrt ceil clamp clz complex conj cos cosh cospi digamma eq eq_to erf erf_inv erfc
     exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow
-    is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi ne nextafter
+    is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mulhi ne nextafter
     not one_minus_square or polygamma polynomial population_count pow real rem round rsqrt
     regularized_incomplete_beta shift_left shift_right_arithmetic shift_right_logical sign sin sinh
     sinpi sqrt square tan tanh tanpi xor zeta""",
@@ -156,7 +172,7 @@ _row(
     axes.window,
 )
 
-_row("dot_general", Kind.MATMUL, axes.matmul, flops.matmul, is_heavy=True)
+_row("dot_general", Kind.MATMUL, axes.matmul, flops.matmul, is_heavy=True, linear_in_each=_ALL)
 _row("ragged_dot_general", Kind.MATMUL, None, flops.ragged_matmul, is_heavy=True)
 _row("conv_general_dilated", Kind.MATMUL, axes.convolution, flops.convolution, is_heavy=True)
 _row(
@@ -177,9 +193,10 @@ _row("eig schur", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.schur)
 _row("geqp3 geqrf", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.reflections)
 _row("householder_product", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.householder_product)
 _row("lu", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.lu)
+_row("lu_pivots_to_permutation", Kind.OTHER, axes.batched(1))
 _row("qr", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.qr)
 _row("svd", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.svd)
-_row("triangular_solve", Kind.LINEAR_ALGEBRA, axes.batched(2), flops.triangular_solve)
+_row("triangular_solve", Kind.LINEAR_ALGEBRA, axes.triangular_solve, flops.triangular_solve)
 _row("tridiagonal_solve", Kind.LINEAR_ALGEBRA, axes.batched(1), flops.tridiagonal_solve)
 _row("cholesky_update ormqr symmetric_product", Kind.LINEAR_ALGEBRA, None, flops.uncountable)
 
@@ -192,7 +209,8 @@ _row(
     Kind.RANDOM,
 )
 
-_row("psum psum_invariant unreduced_psum pmax pmin", Kind.ALL_REDUCE)
+_row("psum psum_invariant", Kind.ALL_REDUCE, linear=_ALL)
+_row("unreduced_psum pmax pmin", Kind.ALL_REDUCE)
 _row(
     """all_gather all_gather_invariant all_gather_reduced all_to_all ppermute reduce_scatter
     unreduced_reduce_scatter""",
@@ -236,7 +254,7 @@ _row(
     """accum_grad_in_ref after_all all_gather_done all_gather_reduced_start all_gather_start
     all_to_all_done all_to_all_start broadcast_to call check composite compute_on compute_on_done
     create_linear create_token cudnn_fusion dynamic_update_slice_async_done
-    dynamic_update_slice_async_start empty_ref from_edtype linear_call lu_pivots_to_permutation
+    dynamic_update_slice_async_start empty_ref from_edtype linear_call
     masked_load masked_swap new_ref pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start
     pin pmax_scatter pmin_scatter ppermute_done ppermute_start precv preduced program_order
     psum_done psum_invariant_start psum_start pxor ragged_all_to_all raw_bits reciprocal
@@ -247,6 +265,11 @@ _row(
     zeros_like""",
     Kind.OTHER,
 )
+
+_EXACT = """abs clamp convert_element_type cummax cummin max min neg reduce_max reduce_min
+    reduce_precision reduce_window_max reduce_window_min scatter scatter-max scatter-min select_n
+    sort top_k"""
+TABLE |= {name: replace(TABLE[name], is_exact=True) for name in _EXACT.split()}
 
 _OPAQUE, _ON_SCALARS = Traits(Kind.OPAQUE, None, flops.uncountable), Traits(Kind.OTHER)
 

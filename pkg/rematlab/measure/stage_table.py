@@ -89,7 +89,10 @@ COMPILE = Stage(
             f"spec/{name}.py"
             for name in ("cell", "chips", "layout", "model", "parts", "plan", "target", "tuning")
         ),
-        *(f"{package}/**/*.py" for package in ("analysis", "ir", "kernels", "remat", "upstream")),
+        *(
+            f"{package}/**/*.py"
+            for package in ("analysis", "ir", "kernels", "remat", "split", "upstream")
+        ),
         *(f"{package}/**/*.py" for package in ("cells", "models", "train")),
     ),
 )

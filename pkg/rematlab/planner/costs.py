@@ -18,13 +18,13 @@ import jax
 import numpy as np
 
 from rematlab.analysis.compiler import compile_traced
-from rematlab.analysis.estimate.dimensions import parts, split_over
 from rematlab.analysis.rates import device_rates
 from rematlab.analysis.roofline import ResourceTimes, ring_s
 from rematlab.cells.environment import capacity_bytes
 from rematlab.cells.residuals import Parts
 from rematlab.cells.state_sizes import state_row, streamed_bytes
 from rematlab.cells.workload_step import WorkloadStep
+from rematlab.ir.dimensions import parts, split_over
 from rematlab.planner import timing
 from rematlab.planner.layers import RECOMPUTE_ALL, Layers
 from rematlab.remat.policy import KEEP_ALL

@@ -21,8 +21,9 @@ from rematlab.progress import Say, heartbeat
 from rematlab.search.loop import Search
 from rematlab.search.planned import Planned
 from rematlab.search.race import can_race
-from rematlab.search.segments.candidates import PLAIN, SegmentSource
+from rematlab.search.segments.candidates import PLAIN
 from rematlab.search.solver import Cost, pareto
+from rematlab.search.splits.candidates import FunctionSource
 from rematlab.spec.cell import OWN_CODE, Cell
 from rematlab.spec.config import one_cell
 from rematlab.spec.errors import InputError, Unsupported
@@ -43,7 +44,7 @@ def search_of(cell: Cell, model: Model, say: Say, limits: Limits) -> Search[Any]
         return Search(WorkloadSource(step, say, limits=limits), say)
     assert isinstance(step, UserStep)
     capacity, offload = capacity_bytes(cell), limits.offload
-    source = SegmentSource(step, say, capacity, offload=offload, devices_per_host=cell.per_host)
+    source = FunctionSource(step, say, capacity, offload=offload, devices_per_host=cell.per_host)
     return Search(source, say)
 
 

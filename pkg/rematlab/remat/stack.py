@@ -32,6 +32,11 @@ def as_plan(plan: Plan | str) -> Plan:
             "functions: this plan holds the segments of one function. Give it to "
             "rematlab.checkpoint, or plan this model with rematlab.plan"
         )
+    if isinstance(plan, Plan) and plan.splits:
+        raise Unsupported(
+            "splits: this plan cuts the tensors of one step. Give it to rematlab.jit, or plan "
+            "this model with rematlab.plan"
+        )
     return plan if isinstance(plan, Plan) else Plan.named(plan)
 
 

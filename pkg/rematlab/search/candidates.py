@@ -120,6 +120,10 @@ class Source(abc.ABC, Generic[AnyStep]):
         step = self.trace(candidate)
         return Trial(candidate, step, compile_traced(step.traced), self.host_budget_bytes)
 
+    def simpler(self, trial: Trial[AnyStep]) -> Sequence[Candidate]:
+        """Plans to prefer to one that fits if they fit too, however little time they would save."""
+        return ()
+
     def last_resorts(self) -> Sequence[Candidate]:
         """Plans to compile whatever is predicted of them, before saying that nothing fits."""
         return ()

@@ -19,6 +19,8 @@ from rematlab.spec.errors import Unsupported
 GUESS_ERROR = 0.1
 # Between any two candidates: the compiler lays out no two programs quite alike.
 MIN_DISTANCE = 0.03
+# The chance from which a candidate is taken to fit.
+LIKELY = 0.5
 
 
 class Predictions(NamedTuple):

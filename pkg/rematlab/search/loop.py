@@ -8,8 +8,9 @@ Only the compiler knows the real peak, and a compile may take minutes. So the se
    to the fastest plan that is known to fit.
 3. Record its real peak, which corrects the next predictions.
 
-It stops when no clearly faster candidate is worth a compile. If nothing fits by then, it compiles
-the smallest candidates and the source's last resorts, since predictions can be wholly wrong.
+It stops when no clearly faster candidate is worth a compile, and no simpler form of the best, such
+as one with fewer pieces, is likely to fit. If nothing fits by then, it compiles the smallest
+candidates and the source's last resorts, since predictions can be wholly wrong.
 
 Predicted times are rough too, most of all between timing groups, such as plans with different
 numbers of microbatches. So if the step can run here, the best plans of a few groups are compiled
@@ -18,6 +19,7 @@ and timed in a race (race.py).
 Up to the race, the same candidates and the same compiled peaks always give the same decisions.
 """
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Generic
@@ -26,7 +28,7 @@ import numpy as np
 
 from rematlab.progress import Say, heartbeat
 from rematlab.search.candidates import AnyStep, Candidate, Source, Trial
-from rematlab.search.history import History
+from rematlab.search.history import LIKELY, History
 from rematlab.search.planned import Planned
 from rematlab.search.race import can_race, race
 from rematlab.spec.errors import Unsupported
@@ -82,7 +84,7 @@ class Search(Generic[AnyStep]):
             # A TPU's compiler refuses what exceeds the device.
             budget_bytes = min(budget_bytes, self.source.capacity_bytes)
         for left in reversed(range(self._max_compiles)):
-            candidate = self._most_promising(budget_bytes)
+            candidate = self._most_promising(budget_bytes) or self._simpler(budget_bytes)
             if not (self.history.fitting(budget_bytes) or (candidate and left)):
                 candidate = self._smaller(budget_bytes) or candidate
             if not candidate:
@@ -109,6 +111,13 @@ class Search(Generic[AnyStep]):
         is_worth_it &= chances >= self._min_chance
         expected_gains = is_worth_it * chances * (1 / seconds - 1 / best_s)
         return faster[expected_gains.argmax()] if is_worth_it.any() else None
+
+    def _simpler(self, budget_bytes: float) -> Candidate | None:
+        """The fastest of the best trial's simpler forms that is likely to fit."""
+        best = self.history.fitting(budget_bytes)[:1]
+        forms = self.history.untried([one for trial in best for one in self.source.simpler(trial)])
+        is_likely = self.history.predict(forms).chances(budget_bytes) >= LIKELY if forms else []
+        return min(itertools.compress(forms, is_likely), key=lambda one: one.step_s, default=None)
 
     def _untried(self, budget_bytes: float, under_s: float = math.inf) -> list[Candidate]:
         offered = self.source.candidates(budget_bytes, self.history)
@@ -178,7 +187,7 @@ class Search(Generic[AnyStep]):
                 return
             chances = self.history.predict(others).chances(budget_bytes)
             best = np.argmax(chances / [one.step_s for one in others])
-            if chances[best] < 0.5:
+            if chances[best] < LIKELY:
                 return
             self.compile(others[best])
 

@@ -113,6 +113,8 @@ class Planned(Shown):
         }
 
     def _how_to_use(self) -> list[Block]:
+        if self.plan.splits:
+            return ['# In your program\nstep = rematlab.jit(train_step, plan="plan.yaml")']
         return ['# In your step\nrematlab.checkpoint(loss_fn, "plan.yaml")']
 
     def _answer(self) -> list[Block]:

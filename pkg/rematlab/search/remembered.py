@@ -24,20 +24,20 @@ def _code_digest() -> str:
     package = Path(__file__).parents[1]
     paths = (
         p
-        for name in ("analysis", "ir", "remat", "search", "upstream")
+        for name in ("analysis", "ir", "remat", "search", "split", "upstream")
         for p in (package / name).rglob("*.py")
     )
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()
 
 
-def path_of(plain: FunctionStep, budget_bytes: int, offload: bool) -> Path:
+def path_of(plain: FunctionStep, budget_bytes: int, *limits: bool) -> Path:
     """The file for a step, named after all that its search depends on."""
     arguments = [
         (one.shape, str(one.dtype), one.donated) for one in jax.tree.leaves(plain.traced.args_info)
     ]
     hardware = plain.target or jax.local_devices()[0].device_kind
     software = (_code_digest(), host.versions(), host.flags())
-    setting = (budget_bytes, offload, hardware, software)
+    setting = (budget_bytes, limits, hardware, software)
     key = digest_of(
         plain.traced.jaxpr.jaxpr, plain.has_checkpoint, arguments, plain.placement, *setting
     )

@@ -49,3 +49,7 @@ def located(place: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+class OtherFunction(InputError):
+    """A searched plan's segments or splits are not those of this function."""

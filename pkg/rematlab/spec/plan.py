@@ -15,8 +15,9 @@ from rematlab.spec.values import NULLABLE, ONE_OR_MANY, Name, Value, between, on
 from rematlab.spec.yaml_text import parse_yaml, read_yaml
 
 # A plan is written in the lowest version that has its fields: 2 has `functions`, 3 `layout`,
-# and 4 a function's `operations`.
-PLAN_VERSION = 4
+# 4 a function's `operations`, and 5 `splits`.
+PLAN_VERSION = 5
+MAX_SPLITS = 16
 BLOCK_INPUT = "block_input"
 # The policy that the others' times are given relative to, if it ran.
 BASELINE = "none"
@@ -128,6 +129,36 @@ class Cuts(Value):
         return "segments: " + "; ".join(parts + ([f"{others} others"] if others else []))
 
 
+class Split(Value):
+    """A loop over pieces of one axis of some tensors, and of all that is computed along with them.
+
+    Attributes:
+        operation: The primitive that makes those tensors. With `shape`, it tells them from others.
+        least_size: The loop spreads to the tensors around them that have at least so many elements.
+        what: The axis and the tensors in words, such as "tokens of logits (model.py:41)".
+    """
+
+    operation: Name
+    shape: tuple[Annotated[int, between(1, 2**53)], ...]
+    axis: Annotated[int, between(0, 63)]
+    pieces: Annotated[int, between(2, 2**31)]
+    least_size: Annotated[int, between(1, 2**53)] = 1
+    what: str = ""
+
+    @pydantic.model_validator(mode="after")
+    def _axis_has_the_pieces(self) -> Self:
+        if self.axis >= len(self.shape):
+            raise InputError(f"axis: the shape {list(self.shape)} has no axis {self.axis}")
+        if self.pieces > (length := self.shape[self.axis]):
+            raise InputError(f"pieces: {self.pieces:,} is more than the axis's length, {length:,}")
+        return self
+
+    def describe(self) -> str:
+        """The split in a few words."""
+        what = self.what or f"rows of {self.operation} {list(self.shape)}"
+        return f"split the {self.shape[self.axis]:,} {what} into {self.pieces:,} pieces"
+
+
 class Plan(_Chooses):
     """How to trade memory for time. No plan changes the loss or the gradients.
 
@@ -151,6 +182,7 @@ class Plan(_Chooses):
     fused_update: bool = False
     streamed: bool = False
     functions: tuple[Cuts, ...] = ()
+    splits: Annotated[tuple[Split, ...], ONE_OR_MANY, pydantic.Field(max_length=MAX_SPLITS)] = ()
     layout: Annotated[Layout | None, NULLABLE] = None
 
     @pydantic.model_validator(mode="after")
@@ -182,6 +214,10 @@ class Plan(_Chooses):
         segments = (one for function in self.functions for one in function.segments)
         return self.streamed or any(part.offload for part in (self, *self.layers, *segments))
 
+    def unsplit(self) -> Self:
+        """For a step of the user's own, the part of the plan that `checkpoint` follows."""
+        return self.model_copy(update={"splits": (), "microbatches": 1})
+
     def choices(self, depth: int) -> list[Choice]:
         """Each layer's choice. Where rules overlap, the last one wins."""
         choices = [Choice(self.save, self.offload)] * depth
@@ -203,11 +239,12 @@ class Plan(_Chooses):
                 return "the last layer" if rule.start == -1 else f"the last {-rule.start} layers"
             return f"layers {rule.start}:{'' if rule.stop is None else rule.stop}:{rule.every}"
 
-        if self.functions:
-            return "; ".join(function.describe() for function in self.functions)
-        parts = [keeps(self)] * (self.schedule in ("layerwise", "sqrt"))
+        parts = [one.describe() for one in (*self.splits, *self.functions)]
+        only_splits = self.splits and self.save == ("everything",) and not self.layers
+        if self.schedule in ("layerwise", "sqrt") and not (self.functions or only_splits):
+            parts.append(keeps(self))
         parts += [f"in {layers(rule)} {keeps(rule)}" for rule in self.layers]
-        told = {"name", "save", "offload", "layers", "layout"}
+        told = {"name", "save", "offload", "layers", "layout", "functions", "splits"}
         rest = self.model_dump(exclude_defaults=True, exclude=told)
         return "; ".join(parts + [key if v is True else f"{key} {v}" for key, v in rest.items()])
 
@@ -217,7 +254,8 @@ class Plan(_Chooses):
         if self.layout:
             fields["layout"] |= {"devices": self.layout.devices, "sharding": self.layout.sharding}
         counts_operations = any(one.operations is not None for one in self.functions)
-        version = 4 if counts_operations else 3 if self.layout else 2 if self.functions else 1
+        needs = {5: self.splits, 4: counts_operations, 3: self.layout, 2: self.functions}
+        version = max((number for number, is_needed in needs.items() if is_needed), default=1)
         return {"version": version, "name": self.name} | fields
 
     @classmethod

@@ -4,10 +4,11 @@ Checked on JAX 0.10.2, 0.11.2, 0.12.1 and 0.12.2.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax._src.core import physical_aval
+import jax
+from jax._src.core import NamedAxisEffect, physical_aval
 from jax._src.interpreters.partial_eval import lower_jaxpr2
 from jax.core import ShapedArray
 from jax.extend import source_info_util
@@ -73,3 +74,27 @@ def bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     with in_context_of(equation):
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def call_anew(
+    equation: JaxprEqn, body: Callable[[Sequence[Any]], Sequence[Any]], operands: Sequence[Any]
+) -> Sequence[Any]:
+    """Run a `shard_map`, or a `jit` with shardings, around another body."""
+    params = equation.params
+
+    def called(*inputs: Any) -> tuple[Any, ...]:
+        return tuple(body(inputs))
+
+    if equation.primitive.name == "shard_map":
+        options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+        return jax.shard_map(called, axis_names=params["newly_manual_axes"], **options)(*operands)
+    options = {
+        key: tuple(one if isinstance(one, jax.sharding.Sharding) else None for one in params[key])
+        for key in ("in_shardings", "out_shardings")
+    }
+    return jax.jit(called, **options)(*operands)
+
+
+def has_side_effect(equation: JaxprEqn) -> bool:
+    """Whether it does more than give its results. JAX counts a collective as an effect too."""
+    return any(not isinstance(effect, NamedAxisEffect) for effect in equation.effects)

@@ -3,13 +3,15 @@
 Checked on JAX 0.10.2, 0.11.2, 0.12.1 and 0.12.2, and on Equinox 0.13.8.
 """
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, pjit
 from jax.sharding import NamedSharding, Sharding
 
 
@@ -51,3 +53,36 @@ def donated_by_equinox(function: Any, argument_count: int) -> tuple[int, ...] | 
         return None
     places = range(argument_count)
     return tuple(n for n in places if (function.donate_rest if n else function.donate_first))
+
+
+class WithBody:
+    """A function from `jax.jit` or `nnx.jit`, with the same options around another body.
+
+    Args:
+        body: From the arrays among the arguments to the results that the old body gave.
+    """
+
+    def __init__(self, jitted: Any, body: Callable[[list[jax.Array]], Any]) -> None:
+        # NNX turns its objects into pytrees, and passes them to a `jax.jit` of its own.
+        self._nnx = jitted if hasattr(jitted, "jitted_fn") else None
+        self._old = jitted.jitted_fn if self._nnx else jitted
+
+        @functools.wraps(self._old._fun, updated=())
+        def flat(*args: Any, **kwargs: Any) -> Any:
+            leaves = jax.tree.leaves((args, kwargs))
+            return body([leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)])
+
+        self._new = pjit._cpp_pjit(flat, self._old._jit_info)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[Any]:
+        """A context that gives the function, to be traced or called."""
+        if not self._nnx:
+            yield self._new
+            return
+        # A copy of NNX's wrapper would not do: its identity names the context of its updates.
+        self._nnx.jitted_fn = self._new
+        try:
+            yield self._nnx
+        finally:
+            self._nnx.jitted_fn = self._old

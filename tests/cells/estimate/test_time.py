@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
-from rematlab.analysis.estimate.dimensions import MeshAxis
 from rematlab.analysis.estimate.kernels import Matmul
 from rematlab.analysis.estimate.work import Launch, Route, Work
 from rematlab.analysis.roofline import BANDWIDTH_SHARE, Shares, step_s
 from rematlab.cells.estimate.row import estimated_row
+from rematlab.ir.dimensions import MeshAxis
 from rematlab.scoreboard.fit import Timed, fitted, held_out
 from rematlab.scoreboard.runs import published_runs
 from rematlab.scoreboard.score import COLUMNS, scores

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from rematlab.analysis.estimate.dimensions import Split, split_over
 from rematlab.analysis.estimate.graph import RESHARD, Graph, Loop, Operation, Tensor
 from rematlab.analysis.estimate.kernels import Buffer, Exchange, Kernel, Repeat
 from rematlab.analysis.estimate.matmuls import matmul_of
+from rematlab.ir.dimensions import MeshAxes, split_over
 from rematlab.ir.primitives import TABLE, Effect, Kind, Traits
 
 _UNKNOWN = Traits(Kind.OPAQUE)
@@ -98,7 +98,7 @@ class _Fuser:
         for value, buffer in zip(pending, buffers, strict=True):
             value.store_in(buffer)
 
-    def _kernel(self, operation: Operation, summed: Split = frozenset()) -> Kernel:
+    def _kernel(self, operation: Operation, summed: MeshAxes = frozenset()) -> Kernel:
         """A kernel that stores the operation's results, and sums them over these axes."""
         size = sum(one.bytes for one in operation.outputs)
         values = list(map(_stored, operation.outputs))
@@ -205,7 +205,7 @@ class _Fuser:
         scatter = Exchange(divided, before.bytes)
         return self._kernel(operation)._replace(bytes=0, exchanges=(scatter, rest))
 
-    def _all_gather(self, operation: Operation, split: Split) -> Kernel:
+    def _all_gather(self, operation: Operation, split: MeshAxes) -> Kernel:
         """An all-gather. Along any axis but the first, a GPU transposes the whole stack for it."""
         (before,), (after,) = operation.inputs, operation.outputs
         if not (self._is_tpu or before.shape[0].split & split):

@@ -11,8 +11,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.sharding import NamedSharding
 
-from rematlab.analysis.estimate.dimensions import Dimension, Shape, Split, parts, placed, tie_along
 from rematlab.ir.axis_rules import AxisMap
+from rematlab.ir.dimensions import Dimension, MeshAxes, Shape, parts, placed, tie_along
 from rematlab.ir.flop_rules import Uncountable, branch_shares, trips
 from rematlab.ir.flops import equation_flops, matmul_flops
 from rematlab.ir.interpret import interpret
@@ -36,7 +36,7 @@ class Tensor:
     readers: int = 0
 
     @functools.cached_property
-    def split(self) -> Split:
+    def split(self) -> MeshAxes:
         """The mesh axes that divide it."""
         return frozenset().union(*(one.split for one in self.shape))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rematlab.analysis.estimate.dimensions import Split
+from rematlab.ir.dimensions import MeshAxes
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class Exchange:
     Of an all-to-all, they are what one device deals out to all, itself included.
     """
 
-    split: Split
+    split: MeshAxes
     bytes: float
     rounds: int = 1
     is_all_to_all: bool = False

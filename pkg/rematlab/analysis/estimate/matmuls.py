@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from rematlab.analysis.estimate.dimensions import Dimension, Split, parts
 from rematlab.analysis.estimate.graph import Operation
 from rematlab.analysis.estimate.kernels import Matmul
+from rematlab.ir.dimensions import Dimension, MeshAxes, parts
 from rematlab.ir.scopes import SPLASH_SCOPE
 
 
@@ -13,7 +13,7 @@ def _local_size(dimensions: Iterable[Dimension]) -> int:
     return math.prod(one.size // parts(one.split) for one in dimensions)
 
 
-def matmul_of(operation: Operation) -> tuple[Matmul, Split]:
+def matmul_of(operation: Operation) -> tuple[Matmul, MeshAxes]:
     """One device's part of a matmul, and the mesh axes over which its results are summed."""
     # A kernel may have no operands, or write all its results into them.
     tensors = [*operation.inputs, *operation.outputs]

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from rematlab.analysis.estimate.dimensions import Split
 from rematlab.analysis.estimate.kernels import Kernel, Matmul, Repeat
+from rematlab.ir.dimensions import MeshAxes
 from rematlab.ir.scopes import BLOCKWISE_SCOPE, SPLASH_SCOPE, STAND_IN_SCOPE
 
 
@@ -24,7 +24,7 @@ class Launch(NamedTuple):
 class Route(NamedTuple):
     """The devices of a collective, and whether it is an all-to-all or goes around a ring."""
 
-    split: Split
+    split: MeshAxes
     is_all_to_all: bool = False
 
 

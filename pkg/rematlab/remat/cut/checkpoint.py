@@ -63,11 +63,15 @@ def choosing(choice: Choosing) -> Iterator[None]:
         yield
 
 
-def _read(plan: Plan | str | os.PathLike[str]) -> Plan:
+def read_plan(plan: Plan | str | os.PathLike[str] | None) -> Plan | None:
+    """The plan that an argument names. None, as for `auto`, leaves it to a search."""
+    if plan is None:
+        return None
     with located("plan"):
         if not isinstance(plan, Plan | str | os.PathLike):
             raise InputError(f"{quote(plan)} is not a Plan, a policy's name or a plan file")
-        return plan if isinstance(plan, Plan) else resolve_policy(os.fspath(plan), Path())
+        found = plan if isinstance(plan, Plan) else resolve_policy(os.fspath(plan), Path())
+    return None if isinstance(found, Auto) else found
 
 
 def _noting_gradients(graph: Graph, inputs: Sequence[jax.Array]) -> list[jax.Array]:
@@ -128,7 +132,7 @@ def checkpoint(
             `rematlab.jit` chooses, and outside one the policy is `full`.
 
     Raises:
-        Unsupported: For a plan that needs a Workload, such as one with microbatches.
+        Unsupported: For a plan that needs a Workload, or the whole step as one with splits does.
         InputError: On a call, if the plan was searched for another function.
 
     >>> import jax.numpy as jnp
@@ -136,10 +140,7 @@ def checkpoint(
     >>> jax.grad(checkpoint(loss, "dots"))(jnp.ones((4, 8)), jnp.ones((2, 4))).shape
     (4, 8)
     """
-    own = None if plan is None else _read(plan)
-    if isinstance(own, Auto):
-        own = None
-    if own:
+    if own := read_plan(plan):
         check_applies(own)
 
     @functools.wraps(fn, updated=())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, Literal, Var
 
 from rematlab.remat.cut.choice import under_choice
 from rematlab.remat.cut.graph import Graph
@@ -14,7 +14,7 @@ from rematlab.remat.cut.segments import segments_of
 from rematlab.remat.effects import checkpoint_printing_once
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.spec.plan import Choice, Plan, Segment
-from rematlab.upstream.jaxprs import in_context_of
+from rematlab.upstream.jaxprs import call_anew, in_context_of
 
 Values = dict[Var, jax.Array]
 
@@ -46,7 +46,8 @@ def _run(graph: Graph, plan: Plan, segments: Sequence[Segment], end: int, values
                 if is_loop:
                     results = run_loop(equation, same, operands)
                 else:
-                    results = _run_nested(equation, graph.nested[first], plan, operands)
+                    body = graph.nested[first]
+                    results = call_anew(equation, _under(plan, body), operands)
             values.update(zip(equation.outvars, results, strict=True))
         elif after > index + 1:
             inner = [same[0].model_copy(update={"group": 1})]
@@ -85,23 +86,5 @@ def _run_group(
     values.update(zip(part.outvars, results, strict=True))  # type: ignore[arg-type]
 
 
-def _run_nested(
-    equation: JaxprEqn, body: Graph, plan: Plan, operands: Sequence[jax.Array]
-) -> Sequence[jax.Array]:
-    """Call a `shard_map` or a sharded `jit` anew, around its body under the plan."""
-    params = equation.params
-
-    def planned(*inputs: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(evaluate(body, plan, [*body.constants, *inputs]))
-
-    call: Callable[..., tuple[jax.Array, ...]]
-    if equation.primitive.name == "shard_map":
-        options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-        call = jax.shard_map(planned, axis_names=params["newly_manual_axes"], **options)
-    else:
-        options = {
-            key: tuple(s if isinstance(s, jax.sharding.Sharding) else None for s in params[key])
-            for key in ("in_shardings", "out_shardings")
-        }
-        call = jax.jit(planned, **options)
-    return call(*operands)
+def _under(plan: Plan, body: Graph) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
+    return lambda inputs: evaluate(body, plan, [*body.constants, *inputs])

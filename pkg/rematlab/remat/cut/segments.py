@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from rematlab.ir.jaxprs import equations
 from rematlab.remat.cut.graph import Graph
-from rematlab.remat.cut.stored import OtherFunction, applied, digest_for
+from rematlab.remat.cut.stored import applied, digest_for
 from rematlab.remat.nested import sqrt_length
 from rematlab.remat.policy import KEEP_ALL
 from rematlab.remat.rewrite import CONV_NAME, DOT_NAME
-from rematlab.spec.errors import Unsupported, quote
+from rematlab.spec.errors import OtherFunction, Unsupported, quote
 from rematlab.spec.plan import BLOCK_INPUT, STEP_FIELDS, TENSOR_CLASSES, Choice, Plan, Segment
 
 # Each range of a scan's steps becomes a loop of its own.
@@ -21,9 +21,20 @@ def keeps_all(plan: Plan) -> bool:
     return plan == Plan(name=plan.name, save=KEEP_ALL.save)
 
 
+def needs_no_checkpoint(plan: Plan) -> bool:
+    """Whether a plan suits a step without `checkpoint`: it keeps everything, or it only splits."""
+    unsplit = plan.unsplit()
+    return keeps_all(unsplit) or (unsplit != plan and unsplit == Plan(name=plan.name))
+
+
 def check_applies(plan: Plan) -> None:
     """Raise Unsupported for a plan that needs more of a model than its jaxpr."""
     given = plan.model_dump(exclude_defaults=True)
+    if of_step := [field for field in ("splits", "microbatches") if field in given]:
+        raise Unsupported(
+            f"{', '.join(of_step)}: changes the whole step, and rematlab.checkpoint sees only one "
+            "function of it. Give the plan to rematlab.jit(step, plan=...)"
+        )
     asked = [field for field in (*STEP_FIELDS, "unroll") if field in given]
     asked += ["mlp_chunks"] if plan.mlp_chunks not in (1, "auto") else []
     asked += [f"schedule {plan.schedule}"] if plan.schedule in ("binomial", "reversible") else []

@@ -12,12 +12,8 @@ from rematlab.ir.digests import digest_of
 from rematlab.remat.cut.graph import Graph
 from rematlab.remat.effects import PRINTS_AGAIN
 from rematlab.remat.policy import KEEP_ALL
-from rematlab.spec.errors import InputError, Unsupported
+from rematlab.spec.errors import OtherFunction, Unsupported
 from rematlab.spec.plan import Cuts, Segment
-
-
-class OtherFunction(InputError):
-    """A searched plan's segments are not those of this function."""
 
 
 def _merged(graph: Graph, segments: Sequence[Segment]) -> list[Segment]:

@@ -9,12 +9,13 @@ from rematlab.spec.units import format_bytes
 
 
 def nothing_fits(
-    least: Trial[FunctionStep], budget_bytes: int, plain_bytes: int, narrowed_by: str
+    least: Trial[FunctionStep], budget_bytes: int, plain_bytes: int, holder: str, narrowed_by: str
 ) -> NothingFits:
     """The least that was found, what holds it, and what would lower it.
 
     Args:
         plain_bytes: The peak without recomputation.
+        holder: A sentence on what holds the peak, or none.
         narrowed_by: Sentences on what kept plans out of the search.
     """
     peak, stats = least.compiled.peak_bytes, least.compiled.stats
@@ -26,7 +27,7 @@ def nothing_fits(
             least.plan,
             peak,
         )
-    reading = JaxprCounts(least.step.traced)
+    reading = JaxprCounts(least.step.unsplit.traced)
     sentences = [
         f"no plan fits in {format_bytes(budget_bytes)}. "
         f"The least found is {format_bytes(peak)} ({least.plan.describe()})"
@@ -38,14 +39,17 @@ def nothing_fits(
             f"argument's place {format_bytes(results)}, gradients, activations and workspace "
             f"{format_bytes(stats.temp_size_in_bytes)}"
         )
-    for module, size in list(by_module(reading.forward.saved()).items())[:1]:
+    sentences += [holder] if holder else []
+    # Saved tensors are counted whole, which says little of a split step.
+    saved = {} if least.plan.splits else by_module(reading.forward.saved())
+    for module, size in list(saved.items())[:1]:
         sentences.append(f"Of the saved tensors, most are of {module}: {format_bytes(size)}")
-    if not least.step.has_checkpoint:
+    if not least.step.has_checkpoint and (reading.forward.kept or not least.plan.splits):
         sentences.append(
             "Nothing could be recomputed: wrap the loss in rematlab.checkpoint(loss_fn), without a "
             "plan of its own"
         )
-    elif peak >= plain_bytes:
+    elif least.step.has_checkpoint and peak >= plain_bytes:
         sentences.append(
             "No plan lowered the peak. Check that rematlab.checkpoint is inside jax.grad"
         )

@@ -35,12 +35,12 @@ PLAIN = Plan(name=AUTO.name, save=KEEP_ALL.save)
 _FULL, _SQRT = (Plan.named(name).replace(name=AUTO.name) for name in ("full", "sqrt"))
 
 
-class _Traits(NamedTuple):
+class Traits(NamedTuple):
     """What shapes a candidate's compiled program.
 
     Attributes:
-        cuts: "anywhere", "modules" or "blocks". The plain step is the last plan that cuts at
-            modules, since those leave all else as it is.
+        cuts: "anywhere", "modules", "blocks" or "splits". The plain step is the last plan that
+            cuts at modules, since those leave all else as it is.
         uniform: For a plan that treats all its segments alike, which one it is.
     """
 
@@ -58,7 +58,7 @@ class _Candidates(NamedTuple):
 
 
 @contextlib.contextmanager
-def _as_unsupported() -> Iterator[None]:
+def _as_unsupported(*, is_split: bool = False) -> Iterator[None]:
     """The plain step has been traced, so an error in tracing it again is the plan's fault."""
     try:
         yield
@@ -66,10 +66,20 @@ def _as_unsupported() -> Iterator[None]:
         raise
     except Exception as error:
         cause = next(iter(str(error).splitlines()), "")
+        if is_split:
+            raise Unsupported(
+                f"JAX cannot trace the step in pieces ({type(error).__name__}: {cause})"
+            ) from error
         raise Unsupported(
             f"JAX cannot differentiate the function under a checkpoint ({type(error).__name__}: "
             f"{cause}). Give rematlab.checkpoint a part of the function without that operation"
         ) from error
+
+
+def host_budget_of(step: FunctionStep, devices_per_host: int | None = None) -> int:
+    """What one device may keep in the memory of its host."""
+    usual = step.target.devices_per_host if step.target else jax.local_device_count()
+    return host_share_bytes(step.target, devices_per_host or min(usual, step.devices))
 
 
 class SegmentSource(Source[FunctionStep]):
@@ -93,9 +103,7 @@ class SegmentSource(Source[FunctionStep]):
         devices_per_host: int | None = None,
     ) -> None:
         self.target, self.capacity_bytes = plain.target, capacity_bytes
-        usual = plain.target.devices_per_host if plain.target else jax.local_device_count()
-        per_host = devices_per_host or min(usual, plain.devices)
-        self.host_budget_bytes = host_share_bytes(plain.target, per_host)
+        self.host_budget_bytes = host_budget_of(plain, devices_per_host)
         self._plain, self._say, self._offload = plain, say, offload
         self._rates = device_rates(plain.target, narrowest_dtype(plain.traced.jaxpr.jaxpr))
         self._plain_s = self._seconds(plain)
@@ -112,7 +120,7 @@ class SegmentSource(Source[FunctionStep]):
 
     def _under(self, plan: Plan) -> FunctionStep:
         if plan not in self._steps:
-            with _as_unsupported():
+            with _as_unsupported(is_split=bool(plan.splits)):
                 step = self._plain.under(plan)
             if len({print_count(one.traced.jaxpr.jaxpr) for one in (step, self._plain)}) > 1:
                 raise Unsupported(PRINTS_AGAIN)
@@ -147,7 +155,7 @@ class SegmentSource(Source[FunctionStep]):
             step_s=self._plain_s if plan == PLAIN else self._seconds(self._under(plan)),
             counted_bytes=0,
             guessed_bytes=1,
-            traits=_Traits("modules") if plan == PLAIN else _Traits("anywhere", plan),
+            traits=Traits("modules") if plan == PLAIN else Traits("anywhere", plan),
             make_plan=lambda: plan,
         )
 
@@ -173,7 +181,7 @@ class SegmentSource(Source[FunctionStep]):
                 counted_bytes=plain.candidate.counted_bytes,
                 guessed_bytes=scale * (cost.bytes + 1),
                 host_bytes=own_host_bytes + cost.host_bytes,
-                traits=_Traits(*traits),
+                traits=Traits(*traits),
                 make_plan=cost.choice,
             )
 
@@ -225,10 +233,19 @@ class SegmentSource(Source[FunctionStep]):
     def annotated(self, planned: Planned) -> Planned:
         return dataclasses.replace(planned, by_hand=self._by_hand)
 
+    def limits(self) -> list[str]:
+        """What the user has ruled out."""
+        return [] if self._offload else ["no offloading"]
+
+    def holder_text(self, least: Trial[FunctionStep]) -> str:
+        """A sentence on the tensor that holds a trial's peak, if that is known."""
+        return ""
+
     def nothing_fits(self, budget_bytes: int, history: History[FunctionStep]) -> NothingFits:
         offloads = self._offload and has_host_memory(self.target)
-        narrowed_by = self.narrowed_by(history, "" if self._offload else "no offloading", offloads)
+        narrowed_by = self.narrowed_by(history, ", ".join(self.limits()), offloads)
         if self._model and any(graph.printing for graph in self._plain.call.graphs):
             narrowed_by += f". A part was kept whole, since {PRINTS_AGAIN}"
         plain_bytes = history.trials[0].compiled.peak_bytes
-        return nothing_fits(history.smallest, budget_bytes, plain_bytes, narrowed_by)
+        least = history.smallest
+        return nothing_fits(least, budget_bytes, plain_bytes, self.holder_text(least), narrowed_by)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import yaml
 
 from rematlab.analysis.capacity import device_capacity
-from rematlab.analysis.estimate.dimensions import MeshAxis
 from rematlab.analysis.roofline import rates_of, ring_s
+from rematlab.ir.dimensions import MeshAxis
 from rematlab.runtime.process import given_memory_fraction
 from rematlab.spec.chips import CHIPS, Gpu
 from rematlab.spec.config import one_cell

@@ -21,16 +21,16 @@ class MeshAxis(NamedTuple):
     size: int
 
 
-Split = frozenset[MeshAxis]
+MeshAxes = frozenset[MeshAxis]
 """The mesh axes that something is divided over."""
 
 
-def parts(split: Split) -> int:
+def parts(split: MeshAxes) -> int:
     """The number of shards that these mesh axes make."""
     return math.prod(axis.size for axis in split)
 
 
-def split_over(names: str | Sequence[str] | None, sizes: Mapping[str, int]) -> Split:
+def split_over(names: str | Sequence[str] | None, sizes: Mapping[str, int]) -> MeshAxes:
     """The split over the named axes of a mesh."""
     listed = [names] if isinstance(names, str) else names or ()
     return frozenset(MeshAxis(name, sizes[name]) for name in listed if sizes.get(name, 1) > 1)
@@ -41,7 +41,7 @@ class Dimension:
 
     __slots__ = ("_leader", "_split", "size")
 
-    def __init__(self, size: int, split: Split | None = None) -> None:
+    def __init__(self, size: int, split: MeshAxes | None = None) -> None:
         self.size, self._split, self._leader = size, split, self
 
     def _root(self) -> "Dimension":
@@ -50,15 +50,19 @@ class Dimension:
         return self._leader
 
     def tie(self, other: "Dimension") -> None:
-        """Split both alike, unless each is known to be split in a way of its own."""
+        """MeshAxes both alike, unless each is known to be split in a way of its own."""
         first, second = self._root(), other._root()
         if first._split is None:
             first._leader = second
         elif second._split is None:
             second._leader = first
 
+    def is_tied_to(self, other: "Dimension") -> bool:
+        """Whether both are in one set."""
+        return self._root() is other._root()
+
     @property
-    def split(self) -> Split:
+    def split(self) -> MeshAxes:
         """The mesh axes that divide it. They are final once all ties are made."""
         return self._root()._split or frozenset()
 

@@ -1,0 +1,63 @@
+"""Says in the user's own words which tensor a split cuts, and along what."""
+
+import dis
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rematlab.analysis.callers import Frame, frames_of, name_of
+from rematlab.spec.plan import Split
+from rematlab.split.graph import Body, Node
+from rematlab.split.shards import Shards
+
+_PLURAL = re.compile(r"(?!(bias|params|weights|args|axis)$)[a-z]{2,}[^s]s")
+
+
+def _variable(frames: Sequence[Frame]) -> tuple[str, Frame]:
+    """The variable that the innermost frame is about to assign, or else its function."""
+    frame = frames[-1]
+    later = (one for one in dis.get_instructions(frame.code) if one.offset > frame.offset)
+    for count, one in enumerate(one for one in later if one.opname != "CALL" or one.arg):
+        if one.opname.startswith(("STORE_FAST", "STORE_DEREF", "STORE_NAME")):
+            return (one.argval if isinstance(one.argval, str) else one.argval[0]), frame
+        if one.opname == "RETURN_VALUE" and not count and frames[:-1]:
+            return _variable(frames[:-1])
+        if one.opname.startswith(("RETURN", "POP_TOP", "UNPACK", "STORE")):
+            break
+    return name_of(frame.code), frame
+
+
+def name_of_result(node: Node) -> str:
+    """What the user calls a node's result and where, such as "logits (model.py:41)"."""
+    frames = [frame for frame in frames_of(node.equation) if frame.is_users]
+    if not frames:
+        return f"{node.name} {list(node.results[0].shape)}"
+    name, (code, offset) = _variable(frames)
+    line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
+    return f"{name} ({Path(code.co_filename).name}:{line})"
+
+
+class Names:
+    """Names the splits of one graph.
+
+    Args:
+        arguments: The paths of the graph's last inputs, such as `batch['tokens']`.
+    """
+
+    def __init__(self, graph: Body, arguments: Sequence[str]) -> None:
+        self._graph, self._ties = graph, Shards(graph, [None] * len(graph.inputs))
+        words = (re.findall(r"[a-z]+", path.lower()) or [""] for path in reversed(arguments))
+        named = zip(reversed(graph.inputs), (one[-1] for one in words), strict=False)
+        plural = [(tensor, word) for tensor, word in named if _PLURAL.fullmatch(word)]
+        self._plural = sorted(plural, key=lambda pair: -pair[0].size)
+
+    def of(self, split: Split) -> str:
+        """Such as "tokens of logits (model.py:41)". An axis is called after an argument with it."""
+        node, seed = next(
+            (node, one)
+            for node in self._graph.every_node()
+            for one in node.results
+            if (node.name, one.shape) == (split.operation, split.shape)
+        )
+        tied = (word for one, word in self._plural if self._ties.are_tied(seed, split.axis, one))
+        return f"{next(tied, 'rows')} of {name_of_result(node)}"

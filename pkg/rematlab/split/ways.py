@@ -1,0 +1,154 @@
+"""The ways in which one node can run on pieces. They follow from the table of primitives."""
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rematlab.ir.axis_rules import AxisMap, Combine
+from rematlab.ir.primitives import axis_maps
+from rematlab.split.graph import Node, Tensor
+
+
+class Cut(NamedTuple):
+    """Where a tensor is cut into pieces.
+
+    The axis is taken as `outer` equal blocks, and a piece has the same slice of each. So if devices
+    share the axis, each cuts its own rows. And if a reshape has merged the batch with the sequence,
+    the sequence can still be cut.
+    """
+
+    axis: int
+    outer: int = 1
+
+    def span(self, tensor: Tensor) -> int:
+        """The length of one block."""
+        return tensor.shape[self.axis] // self.outer
+
+
+Part = Cut | Combine | None
+"""What one trip of a loop holds of a tensor: a piece, a partial result, or with None the whole."""
+
+
+class Way(NamedTuple):
+    """How a node runs in each trip of a loop.
+
+    Attributes:
+        operands: The part that it takes of each. A whole operand that it takes as a partial sum
+            counts in the first trip only.
+        results: The part that it gives of each.
+        units: Into how many equal parts its cuts can all be divided. With no cut, this is 0.
+        length_at: The parameter, and the place in it, that states the cut axis's length.
+        inner: The ways of the nodes in its bodies, by their keys.
+    """
+
+    operands: tuple[Part, ...]
+    results: tuple[Part, ...]
+    units: int = 0
+    length_at: tuple[str, int] | None = None
+    inner: Mapping[int, "Way"] = {}
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The part at each place of the node."""
+        return self.operands + self.results
+
+    @property
+    def combines(self) -> bool:
+        """Whether it makes a partial result from pieces, as a sum over the axis does."""
+        return bool(self.units) and isinstance(self.results[0], Combine) and not self.inner
+
+
+_COMBINED = (Combine.SUM, Combine.MAX, Combine.MIN, Combine.AND, Combine.OR)
+
+
+def counts_positions(node: Node) -> bool:
+    """Whether each element of its result follows from its position alone, and perhaps a key."""
+    if node.name != "random_bits":
+        return node.name == "iota"
+    with node.equation.ctx.manager:
+        is_partitionable = jax.config.jax_threefry_partitionable
+    return is_partitionable and str(node.operands[0].aval.dtype) == "key<fry>"
+
+
+def _maps(node: Node) -> list[AxisMap]:
+    if node.tied:
+        return [AxisMap((axis,), (axis,)) for axis in range(len(node.results[0].shape))]
+    maps = axis_maps(node.equation)
+    if counts_positions(node):
+        first = len(node.operands[0].shape) if node.operands else 0
+        return [one for one in maps if one.operands] + [
+            AxisMap((None,) * len(node.operands), (axis,), length_at=("shape", axis - first))
+            for axis in range(first, len(node.results[0].shape))
+        ]
+    return maps
+
+
+def maps_of(node: Node) -> list[AxisMap]:
+    """The axes along which a node without bodies can run on pieces."""
+    if node.axis_maps is None:
+        node.axis_maps = [] if node.is_fixed or node.bodies else _maps(node)
+    return node.axis_maps
+
+
+def _after_reshape(cut: Cut, before: Sequence[int], after: Sequence[int]) -> Cut | None:
+    """The cut that starts at the same stride of the flattened array, if there is one."""
+    blocks = math.prod(before[: cut.axis]) * cut.outer
+    strides = itertools.pairwise(itertools.accumulate(after, operator.mul, initial=1))
+    for axis, (start, stop) in enumerate(strides):
+        if start <= blocks < stop and blocks % start == 0 and stop % blocks == 0:
+            return Cut(axis, blocks // start)
+    return None
+
+
+def _reshape_way(node: Node, place: int, cut: Cut) -> Way | None:
+    known, other = node.tensors[place], node.tensors[1 - place]
+    if not (other_cut := _after_reshape(cut, known.shape, other.shape)):
+        return None
+    before, after = (other_cut, cut) if place else (cut, other_cut)
+    units = math.gcd(cut.span(known), other_cut.span(other))
+    return Way((before,), (after,), units, ("new_sizes", after.axis))
+
+
+def way_along(node: Node, place: int, cut: Cut) -> Way | None:
+    """The way for a node without bodies that has this cut at this place, if there is one."""
+    if node.name == "reshape":
+        is_plain = not (node.is_fixed or node.equation.params["dimensions"])
+        return _reshape_way(node, place, cut) if is_plain else None
+    for one in maps_of(node):
+        if (one.operands + one.results)[place] != cut.axis:
+            continue
+        operands: list[Part] = [None if a is None else Cut(a, cut.outer) for a in one.operands]
+        combine = one.combine
+        if combine is Combine.IN_TURN:
+            combine = node.traits.accumulates
+            operands[0] = combine if combine is Combine.SUM else None
+        if None in one.results and (combine not in _COMBINED or len(one.results) > 1):
+            return None
+        results = (combine if a is None else Cut(a, cut.outer) for a in one.results)
+        return Way(tuple(operands), tuple(results), cut.span(node.tensors[place]), one.length_at)
+    return None
+
+
+def linear_way(node: Node, given: Sequence[Part]) -> Way | None:
+    """The way for a node that gets partial sums and gives one, if it is linear in those."""
+    sums = [place for place, part in enumerate(given) if part is not None]
+    if node.is_fixed or any(given[place] is not Combine.SUM for place in sums):
+        return None
+    places, traits = range(len(given)), node.traits
+    dtypes = {one.aval.dtype for one in (*node.results, *(node.operands[p] for p in sums))}
+    # A division of integers rounds, and so may a conversion to them.
+    is_inexact = all(jnp.issubdtype(one, jnp.inexact) for one in dtypes)
+    linear: Sequence[int] = ()
+    if traits.linear and (is_inexact or len(dtypes) == 1):
+        linear = places[traits.linear]
+    elif traits.linear_in_each and is_inexact and sums[0] in places[traits.linear_in_each]:
+        linear = sums[:1]
+    if not set(sums) <= set(linear):
+        return None
+    operands = tuple(Combine.SUM if place in linear else None for place in places)
+    return Way(operands, (Combine.SUM,) * len(node.results))
