@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn
 
 from rematlab.ir.axis_rules import Combine
 from rematlab.split import draws
-from rematlab.split.graph import Body, Node, Tensor
-from rematlab.split.local_sums import ALL_REDUCE, LocalSums, as_unreduced, is_apart, together
+from rematlab.split.graph import ALL_REDUCE, Body, Node, Tensor
+from rematlab.split.local_sums import LocalSums, as_unreduced, is_apart, together
 from rematlab.split.pieces import Trip, on_mesh_of, over_pieces
 from rematlab.split.ports import ports_of
 from rematlab.split.shards import NO_AXES, Shards
@@ -55,7 +55,10 @@ class _Evaluator:
         for _, group in itertools.groupby(body.nodes, lambda node: id(node.tied or node)):
             nodes = list(group)
             if (first := nodes[0]).region:
-                results = self._loop(first, list(map(read, first.operands)))
+                own = set(first.operands)
+                latest = (values[one].array for one in reversed(values) if one in own and one.shape)
+                given = list(map(read, first.operands))
+                results = self._loop(first, given, list(itertools.islice(latest, 1)))
                 values.update(zip(first.results, results, strict=True))
                 continue
             parts = [self._parts(node) for node in nodes]
@@ -110,7 +113,7 @@ class _Evaluator:
                 x = trip.only_once(x)
         return x
 
-    def _loop(self, node: Node, operands: Sequence[_Value]) -> list[_Value]:
+    def _loop(self, node: Node, operands: Sequence[_Value], latest: Arrays) -> list[_Value]:
         assert node.region
         depth, found = len(self._trips), []
 
@@ -124,7 +127,7 @@ class _Evaluator:
             ]
 
         results = []
-        for place, x in enumerate(over_pieces(node.region, one_trip)):
+        for place, x in enumerate(over_pieces(node.region, latest, one_trip)):
             tensor, parts = node.results[place], found[place].parts[:depth]
             x = x if Combine.SUM in parts else together(x, tensor)
             with on_mesh_of(x):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from rematlab.split.regions import Region
 
 
+# What JAX puts behind a gradient in a `shard_map`.
+ALL_REDUCE = "psum_invariant"
 _CHEAP_KINDS = (Kind.ELEMENTWISE, Kind.VIEW, Kind.IDENTITY, Kind.COPY)
 _CHEAP_NAMES = ("iota", "random_bits", "bitcast_convert_type")
 

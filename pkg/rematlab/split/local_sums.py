@@ -17,12 +17,10 @@ from jax import lax
 from rematlab.ir.axis_rules import AxisMap, Combine
 from rematlab.ir.dimensions import MeshAxes, parts
 from rematlab.split.draws import along
-from rematlab.split.graph import Node, Tensor
+from rematlab.split.graph import ALL_REDUCE, Node, Tensor
 from rematlab.split.pieces import on_mesh_of, reshaped
 from rematlab.split.shards import Shards
 from rematlab.split.ways import maps_of
-
-ALL_REDUCE = "psum_invariant"
 
 
 def is_apart(x: jax.Array, tensor: Tensor) -> bool:

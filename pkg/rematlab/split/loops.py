@@ -6,7 +6,6 @@ the small tensors that later levels read, and those levels compute the large one
 """
 
 import dataclasses
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +15,7 @@ from rematlab.ir.dimensions import parts
 from rematlab.ir.primitives import TABLE
 from rematlab.spec.plan import Split
 from rematlab.split.comparisons import comparisons_in
-from rematlab.split.graph import Body, Node, Tensor
+from rematlab.split.graph import ALL_REDUCE, Body, Node, Tensor
 from rematlab.split.regions import Region, Spread, WayFinder
 from rematlab.split.shards import NO_AXES, Shards
 from rematlab.split.ways import Cut, Part, Way, linear_way
@@ -102,18 +101,24 @@ class _Levels:
         return node.is_cheap and size < self._largest and size <= max(read, default=0)
 
     def _follower(self, node: Node) -> Way | None:
-        """A way for a node that the axis did not reach to stay in the loop of its operands."""
+        """A way for a node on small tensors to stay in the loop of its operands."""
         if node.is_fixed or node.region:
             return None
         given = [self.held[one][0] if one in self.held else None for one in node.operands]
         if cuts := {place: part for place, part in enumerate(given) if type(part) is Cut}:
             way = self._finder.way(node, cuts)
         elif any(part is not None for part in given):
-            way = None if node.bodies else linear_way(node, given)
+            # It would run in every trip, so it must do no more than arrange or add sums.
+            is_light = (node.is_cheap or node.name == ALL_REDUCE) and None not in given
+            way = linear_way(node, given) if is_light else None
         else:
             way = Way((None,) * len(node.operands), (None,) * len(node.results))
         if not way or way.units % self._spread.units:
             return None
+        for tensor, part in zip(node.results, way.results, strict=True):
+            # A new region of large tensors may be better off along another axis.
+            if type(part) is Cut and tensor.size >= self._least_size:
+                return None
         level = self._level_for(node, way)
         for tensor, part, taken in zip(node.operands, given, way.operands, strict=True):
             is_past = isinstance(part, Combine) and self.held[tensor][1] != level
@@ -121,41 +126,22 @@ class _Levels:
                 return None
         return way
 
-    def _same_trip(self, node: Node) -> list[Tensor]:
-        """The operands that a node gets from nodes of its own level."""
-        level, taken = self.level[node.key], self.ways[node.key].operands
-        direct = itertools.compress(node.operands, map(self.is_direct, node.operands, taken))
-        return [one for one in direct if self.held[one][1] == level]
-
     def _drop_needless(self, body: Body) -> None:
-        """Take out the followers that spare neither a level, nor a large tensor, nor a sum.
-
-        Large tensors that they alone lead to may be better off along another axis.
-        """
-        followers = [n for n in body.nodes if n.key in self.ways and n.key not in self._spread.ways]
-        if not followers:
-            return
-        dropped = set(followers)
-
-        def keep_makers(node: Node) -> None:
-            waiting = [node]
-            while waiting:
-                dropped.discard(own := waiting.pop())
-                waiting += {body.makers[one] for one in self._same_trip(own)} & dropped
-
-        for node in body.nodes:
-            if node.key in self.ways and node not in dropped:
-                keep_makers(node)
-        for node in followers:
-            held = [(one, self.held[one][0]) for one in node.operands if one in self.held]
-            large = (t for t, part in held if type(part) is Cut and t.size >= self._least_size)
-            merges = len({one for one, part in held if part is Combine.SUM}) > 1
-            if merges or any(body.makers[one] not in dropped for one in large):
-                keep_makers(node)
-        for node in dropped:
-            del self.ways[node.key], self.level[node.key]
-            for tensor in node.results:
-                del self.held[tensor]
+        """Take the followers out again that neither lead to a large tensor nor merge two sums."""
+        needed: set[Tensor] = set()
+        for node in reversed(body.nodes):
+            if (way := self.ways.get(node.key)) is None:
+                continue
+            level = self.level[node.key]
+            pairs = zip(node.operands, way.operands, strict=True)
+            own = [t for t, taken in pairs if self.is_direct(t, taken) and self.held[t][1] == level]
+            merges = len({one for one in own if self.held[one][0] is Combine.SUM}) > 1
+            if node.key in self._spread.ways or merges or not needed.isdisjoint(node.results):
+                needed.update(own)
+            else:
+                del self.ways[node.key], self.level[node.key]
+                for tensor in node.results:
+                    del self.held[tensor]
 
 
 class _Loops:

@@ -1,7 +1,6 @@
 """The arithmetic of one loop over pieces: taking a piece, and gathering the trips' results."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -124,12 +123,26 @@ def _empty_result(aval: ShapedArray, part: Part, region: Region) -> jax.Array:
         return zeros_like_aval(aval)
 
 
+def _not_before(operands: Sequence[Any], zeros: jax.Array) -> jax.Array:
+    """The same zeros, once a loop's operands exist. A GPU would fill those of all loops at first."""
+    if jnp.issubdtype(zeros.dtype, jax.dtypes.extended):
+        return zeros
+    varying = jax.typeof(zeros).manual_axis_type
+    alike = [x for x in operands if jax.typeof(x).manual_axis_type == varying]
+    with on_mesh_of(zeros):
+        zero = lax.full_like(zeros, 0, shape=())
+        return zeros + lax.optimization_barrier((zero, alike))[0]
+
+
 def over_pieces(
-    region: Region, one_trip: Callable[[Trip], Sequence[tuple[jax.Array, Part]]]
+    region: Region,
+    operands: Sequence[Any],
+    one_trip: Callable[[Trip], Sequence[tuple[jax.Array, Part]]],
 ) -> list[jax.Array]:
     """Run a loop, and return its whole results. Sums are returned in the dtype they were kept in.
 
     Args:
+        operands: The last arrays that the loop has to wait for.
         one_trip: Gives a part of each result, and says which.
     """
     parts: list[Part] = []
@@ -152,8 +165,8 @@ def over_pieces(
 
     indices = lax.iota(jnp.int32, region.trips)
     avals = piece.trace(lax.index_in_dim(indices, 0, keepdims=False)).jaxpr.out_avals
-    empty = map(functools.partial(_empty_result, region=region), avals, stored)
-    totals = lax.scan(step, list(empty), indices)[0]
+    empty = (_empty_result(aval, part, region) for aval, part in zip(avals, stored, strict=True))
+    totals = lax.scan(step, [_not_before(operands, one) for one in empty], indices)[0]
     for place, part in enumerate(parts):
         if isinstance(part, Cut):
             with on_mesh_of(totals[place]):

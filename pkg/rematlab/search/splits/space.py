@@ -125,7 +125,8 @@ def _least_sizes(sizes: Sequence[int], seed_size: int) -> list[int]:
             left_before = left
             if left < MIN_SAVING**2 * whole:
                 break
-    return list(dict.fromkeys([*found[::-1][:2], *found[:1]]))
+    # Spreading everywhere also reaches the large tensors that only small ones lead to.
+    return [1, *found[:-1][::-1]] if found[1:] else [1, *found]
 
 
 class SplitSpace:
