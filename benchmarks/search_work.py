@@ -27,7 +27,8 @@ from rematlab.spec.plan import Plan
 
 
 @contextlib.contextmanager
-def _timed(label: str, into: dict[str, float]) -> Iterator[None]:
+def timed(label: str, into: dict[str, float]) -> Iterator[None]:
+    """Note the CPU seconds that a block takes."""
     start = time.process_time()
     yield
     into[label] = time.process_time() - start
@@ -45,23 +46,23 @@ def main() -> None:
     step, rates = Call.of(example.train_step, args, None), local_rates()
     tracing: dict[str, float] = {}
     own: dict[str, float] = {}
-    with _timed("tracing the unchanged step", tracing):
+    with timed("tracing the unchanged step", tracing):
         unchanged = step.under(None)
-    with _timed("tracing the step under a plan", tracing):
+    with timed("tracing the step under a plan", tracing):
         plain = step.under(PLAIN)
         (graph,) = step.graphs
-    with _timed("finding pieces, in 4 traces", own):
+    with timed("finding pieces, in 4 traces", own):
         for _ in range(4):
             _ = Graph(jax.extend.core.ClosedJaxpr(graph.jaxpr, ())).digest
-    with _timed("naming and rating the step", own):
+    with timed("naming and rating the step", own):
         remembered.path_of(plain, 1, True)
         SegmentSource(plain, print, 1)
-    with _timed("advice", own):
+    with timed("advice", own):
         reading = JaxprCounts(unchanged.traced)
         reading.wraps(None, 1)
     saved_bytes = sum(map(reading.forward.kept_bytes, reading.forward.kept))
     stats = SimpleNamespace(argument_size_in_bytes=0, temp_size_in_bytes=saved_bytes)
-    with _timed("costs and chains", own):
+    with timed("costs and chains", own):
         model = StepModel([graph], plain, Compiled(saved_bytes, 0, None, stats), rates)
         plans = [*model.cut_anywhere(0), *model.cut_at_modules(0), *model.by_hand()]
         plans.append(model.policy(Plan.named("sqrt")))

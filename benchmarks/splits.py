@@ -38,7 +38,7 @@ ROOM = 1.1
 XLA_SHARE = 0.8
 
 
-def _modules(name: str) -> list[Any]:
+def modules_of(name: str) -> list[Any]:
     """An example and its rewrite, which imports it."""
     if str(EXAMPLES) not in sys.path:
         sys.path.append(str(EXAMPLES))
@@ -61,7 +61,7 @@ def _by_xla(step: FunctionStep, plain: Compiled, budget: int) -> int:
 
 def memory_row(name: str) -> list[str]:
     """An example at its full size, compiled for an absent H100."""
-    example, rewrite = _modules(name)
+    example, rewrite = modules_of(name)
     args = jax.eval_shape(lambda: example.make_args(jax.random.key(0), example.BATCH))
     (step, plain), (hand_step, hand) = (_unchanged(one, args, "h100") for one in (example, rewrite))
     budget, start = int(ROOM * hand.peak_bytes), time.perf_counter()
@@ -81,7 +81,7 @@ def memory_row(name: str) -> list[str]:
 
 def race_row(name: str, rounds: int = 7) -> list[str]:
     """A small version of an example and of its rewrite, timed in turns on this machine."""
-    example, rewrite = _modules(name)
+    example, rewrite = modules_of(name)
     state, batch = jax.jit(example.make_args, static_argnums=1)(jax.random.key(0), RACE_SIZES[name])
     hand = jax.jit(rewrite.train_step)
     hand_bytes = compile_traced(hand.trace(state, batch)).peak_bytes

@@ -49,9 +49,9 @@ class Program:
         return dataclasses.replace(self, graph=graph, splits=(*self.splits, split))
 
     def regions(self, number: int) -> list[Region]:
-        """The region of each loop that one of its splits has made."""
-        loops = (node.region for node in self.graph.every_node() if node.region)
-        return [region for region in loops if region.number == number]
+        """The regions that one of its splits has put into loops."""
+        every = {id(node.region): node.region for node in self.graph.every_node() if node.region}
+        return [region for region in every.values() if region.number == number]
 
     def under(self, plan: Plan, batch_size: int | None = None) -> "Program":
         """The program with a plan's microbatches and splits.

@@ -46,9 +46,9 @@ class Shards:
             self._axes[tensor] = NO_AXES.union(*(one.split for one in self._shapes[tensor]))
         return self._axes[tensor]
 
-    def are_tied(self, tensor: Tensor, axis: int, other: Tensor) -> bool:
-        """Whether an axis of a tensor runs along one of another tensor."""
-        return any(map(self._shape(tensor)[axis].is_tied_to, self._shape(other)))
+    def are_tied(self, tensor: Tensor, axis: int, other: Tensor, other_axis: int) -> bool:
+        """Whether an axis of a tensor runs along an axis of another."""
+        return self._shape(tensor)[axis].is_tied_to(self._shape(other)[other_axis])
 
     def _place(self, tensor: Tensor, sharding: object) -> None:
         if isinstance(sharding, jax.NamedSharding):

@@ -39,12 +39,12 @@ class Traits(NamedTuple):
     """What shapes a candidate's compiled program.
 
     Attributes:
-        cuts: "anywhere", "modules", "blocks" or "splits". The plain step is the last plan that
-            cuts at modules, since those leave all else as it is.
-        uniform: For a plan that treats all its segments alike, which one it is.
+        cuts: "anywhere", "modules" or "blocks", or else a plan's first split. The plain step is the
+            last plan that cuts at modules, since those leave all else as it is.
+        uniform: For a plan that treats all its segments alike, which one it is; or all its splits.
     """
 
-    cuts: str
+    cuts: Hashable
     uniform: Hashable = None
 
 

@@ -50,15 +50,15 @@ class _Base:
         peaks = costs.peak_bytes(counts, self._scale)
         # What the loops gather is known well, so the search corrects only the rest.
         gathered = costs.memory.curves(costs.shares(counts, guessed=0)).max(0)
-        known, splits = np.minimum(gathered, 0.9 * peaks), splitting.program.splits
+        known, base = np.minimum(gathered, 0.9 * peaks), self.candidate.traits
         for at, row in enumerate(splitting.front):
             yield Candidate(
                 step_s=self._seconds * float(splitting.step_s[row]),
                 counted_bytes=self.candidate.counted_bytes + float(known[at]),
                 guessed_bytes=float(peaks[at] - known[at]) + 1,
                 host_bytes=self.candidate.host_bytes,
-                traits=Traits("splits", (self.candidate.traits, splits)),
-                timing_group=(self.candidate.traits, *((one.shape, one.axis) for one in splits)),
+                traits=Traits((base, splitting.outline[0]), (base, splitting.outline)),
+                timing_group=(base, splitting.outline[0]),
                 make_plan=functools.partial(self._plan, splitting, counts[at].tolist()),
             )
 

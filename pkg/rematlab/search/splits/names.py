@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax.numpy as jnp
+
 from rematlab.analysis.callers import Frame, frames_of, name_of
 from rematlab.spec.plan import Split
 from rematlab.split.graph import Body, Node
@@ -48,7 +50,9 @@ class Names:
         self._graph, self._ties = graph, Shards(graph, [None] * len(graph.inputs))
         words = (re.findall(r"[a-z]+", path.lower()) or [""] for path in reversed(arguments))
         named = zip(reversed(graph.inputs), (one[-1] for one in words), strict=False)
-        plural = [(tensor, word) for tensor, word in named if _PLURAL.fullmatch(word)]
+        plural = [
+            (tensor, word) for tensor, word in named if tensor.shape and _PLURAL.fullmatch(word)
+        ]
         self._plural = sorted(plural, key=lambda pair: -pair[0].size)
 
     def of(self, split: Split) -> str:
@@ -59,5 +63,10 @@ class Names:
             for one in node.results
             if (node.name, one.shape) == (split.operation, split.shape)
         )
-        tied = (word for one, word in self._plural if self._ties.are_tied(seed, split.axis, one))
-        return f"{next(tied, 'rows')} of {name_of_result(node)}"
+        for argument, word in self._plural:
+            # Each integer is one token or label, while an image is a whole row of numbers.
+            axis = -1 if jnp.issubdtype(argument.aval.dtype, jnp.integer) else 0
+            if self._ties.are_tied(seed, split.axis, argument, axis):
+                return f"{word} of {name_of_result(node)}"
+        rows = f"entries along axis {split.axis}" if split.axis else "rows"
+        return f"{rows} of {name_of_result(node)}"

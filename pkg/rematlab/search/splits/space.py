@@ -40,6 +40,18 @@ def _counts(least: int, units: int) -> list[int]:
     return sorted(n for n in found if n >= least) or [least]
 
 
+def _outline(program: Program) -> int:
+    """A hash of how a program's last split cuts its heavy nodes, or its seeds if it has none."""
+    ways = {
+        key: way
+        for one in program.regions(len(program.splits) - 1)
+        for key, way in one.ways.items()
+    }
+    heavy = (node.key for node in program.graph.every_node() if node.traits.is_heavy)
+    cuts = frozenset((key, ways[key].parts) for key in heavy if key in ways)
+    return hash(cuts or (program.splits[-1].shape, program.splits[-1].axis))
+
+
 class Splitting:
     """Some splits of a step, whose numbers of pieces are still open.
 
@@ -51,6 +63,8 @@ class Splitting:
         counts: The numbers of pieces to choose from: a column for each split, from the most.
         peak_bytes: The counted temporaries for each row of those.
         step_s: Likewise the counted time.
+        outline: For each split, how it cuts the heavy nodes. Splittings that agree in this differ
+            only in the light work that their loops take in, and so compile much alike.
     """
 
     def __init__(
@@ -63,7 +77,9 @@ class Splitting:
         self.program, self.costs = program, Costs(program, rates)
         self.counts: np.ndarray = np.zeros((1, 0), int)
         before_bytes, before_s = np.full(1, np.inf), np.zeros(1)
+        self.outline: tuple[int, ...] = ()
         if parent:
+            self.outline = (*parent.outline, _outline(program))
             # With many splits, every other number will do.
             own = last_counts[:: -1 if len(program.splits) < MAX_DEPTH else -2]
             rows = np.repeat(np.arange(len(parent.counts)), len(own))
@@ -72,6 +88,13 @@ class Splitting:
         self.peak_bytes: np.ndarray = self.costs.peak_bytes(self.counts)
         self.step_s: np.ndarray = np.maximum(self.costs.step_s(self.counts), before_s)
         self._saves = self.peak_bytes < (1 - MIN_SAVING) * before_bytes
+
+    def is_like(self, other: "Splitting") -> bool:
+        """Whether neither is worth a compile once the other has had one."""
+        if self.outline != other.outline or not np.array_equal(self.counts, other.counts):
+            return False
+        pairs = (self.peak_bytes, other.peak_bytes), (self.step_s[-1], other.step_s[-1])
+        return all(np.allclose(own, others, rtol=MIN_SAVING, atol=0) for own, others in pairs)
 
     @functools.cached_property
     def front(self) -> list[int]:
@@ -139,12 +162,17 @@ class SplitSpace:
     def __init__(self, program: Program, rates: Rates) -> None:
         self.plain, self._rates = Splitting(program, rates), rates
         self._open = [self.plain]
+        self._found: list[Splitting] = []
         self._opened: Counter[int] = Counter()
         self._children: Iterator[Splitting] = iter(())
 
     def next(self, under_s: float) -> Splitting | None:
         """One more splitting, or None if none is left that could be counted faster than this."""
-        while not (found := next(self._children, None)):
+
+        def is_new(splitting: Splitting) -> bool:
+            return not any(map(splitting.is_like, self._found))
+
+        while not (found := next(filter(is_new, self._children), None)):
             self._open = [one for one in self._open if self._opened[len(one.program.splits)] < BEAM]
             if not (faster := [one for one in self._open if one.step_s.min() < under_s]):
                 return None
@@ -153,6 +181,7 @@ class SplitSpace:
             self._open.remove(parent)
             self._opened[len(parent.program.splits)] += 1
             self._children = self._split_further(parent, under_s)
+        self._found.append(found)
         if len(found.program.splits) < MAX_DEPTH:
             self._open.append(found)
         return found
