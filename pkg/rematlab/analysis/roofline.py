@@ -12,6 +12,7 @@ from rematlab.analysis.estimate.graph import Graph, graph_of
 from rematlab.analysis.estimate.kernels import Matmul
 from rematlab.analysis.estimate.work import Launch, Route, Work, work_of
 from rematlab.ir.dimensions import MeshAxes, parts
+from rematlab.runtime.collector import without_collecting
 from rematlab.spec.cell import Cell
 from rematlab.spec.chips import Gpu
 from rematlab.spec.layout import TENSOR
@@ -169,6 +170,7 @@ def step_s(work: Work, cell: Cell, shares: Shares = FITTED, rates: Rates | None 
     return whole.overlapped(shares.exposed)
 
 
+@without_collecting()
 def resource_times(jaxpr: Jaxpr, rates: Rates, *, at_least: bool = False) -> ResourceTimes:
     """The times of compute and of host transfers for a jaxpr on one device.
 

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from jax.extend.core import JaxprEqn
@@ -74,7 +74,9 @@ class Node:
     counts: tuple[int, int] = (0, 0)
     tied: tuple[Tensor, ...] = ()
     region: "Region | None" = None
-    axis_maps: list[AxisMap] | None = field(default=None, repr=False)
+    # These are worked out when they are first needed.
+    axis_maps: list[AxisMap] | None = None
+    flops: float | None = None
 
     @property
     def is_cheap(self) -> bool:

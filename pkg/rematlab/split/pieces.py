@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters.ad import zeros_like_aval
@@ -66,8 +67,8 @@ class Trip(NamedTuple):
     def _start(self, unit: int) -> jax.Array:
         """Where the piece starts in a block, if a unit has so many rows."""
         length, units = self.region.piece_units, self.region.units
-        start = self.index * length
-        return unit * (lax.min(start, jnp.int32(units - length)) if self.overlaps else start)
+        start = lax.mul(self.index, np.int32(unit * length))
+        return lax.min(start, np.int32(unit * (units - length))) if self.overlaps else start
 
     def shortened(self, length: int) -> int:
         """The length of a piece of an axis."""

@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from rematlab.ir.dimensions import parts
+from rematlab.runtime.collector import without_collecting
 from rematlab.spec.errors import OtherFunction, Unsupported, quote
 from rematlab.spec.plan import Plan, Split
 from rematlab.split.building import graph_of
@@ -34,6 +35,7 @@ class Program:
     splits: tuple[Split, ...] = ()
 
     @classmethod
+    @without_collecting()
     def of(
         cls, closed: ClosedJaxpr, shardings: Sequence[jax.NamedSharding | None] | None = None
     ) -> "Program":
@@ -53,6 +55,7 @@ class Program:
         every = {id(node.region): node.region for node in self.graph.every_node() if node.region}
         return [region for region in every.values() if region.number == number]
 
+    @without_collecting()
     def under(self, plan: Plan, batch_size: int | None = None) -> "Program":
         """The program with a plan's microbatches and splits.
 
@@ -103,6 +106,7 @@ class Program:
             "split along the first axis. Use the policy auto, which tries the other axes too"
         )
 
+    @without_collecting()
     def run(self, arguments: Sequence[jax.Array]) -> list[jax.Array]:
         """The step's results, given the arrays among its arguments."""
         return evaluate(self.graph, self.shards, [*self.constants, *arguments])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from rematlab.ir.dimensions import Dimension, MeshAxes, Shape, placed, tie_along
+from rematlab.ir.dimensions import Dimension, MeshAxes, Shape, parts, placed, tie_along
 from rematlab.split.graph import Body, Node, Tensor
 from rematlab.split.ports import ports_of
 from rematlab.split.ways import maps_of
@@ -45,6 +45,10 @@ class Shards:
         if tensor not in self._axes:
             self._axes[tensor] = NO_AXES.union(*(one.split for one in self._shapes[tensor]))
         return self._axes[tensor]
+
+    def bytes_of(self, tensor: Tensor) -> float:
+        """What one device holds of a tensor."""
+        return tensor.bytes / parts(self.of(tensor)) if self._shapes else tensor.bytes
 
     def are_tied(self, tensor: Tensor, axis: int, other: Tensor, other_axis: int) -> bool:
         """Whether an axis of a tensor runs along an axis of another."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from rematlab.analysis.function_step import FunctionStep
 from rematlab.progress import Say, heartbeat
+from rematlab.runtime.collector import without_collecting
 from rematlab.search.candidates import Candidate, Trial
 from rematlab.search.history import LIKELY, History
 from rematlab.search.loop import MIN_GAIN
@@ -18,6 +19,11 @@ from rematlab.search.splits.space import SplitSpace, Splitting
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import format_bytes
+
+# Going through so many nodes takes about half a second. The longer that has taken, the more a plan
+# may add to the step's time and still end the search; but never more than this share.
+WORK_NODES = 20_000
+MAX_TOLERANCE = 0.25
 
 
 class _Base:
@@ -99,7 +105,7 @@ class FunctionSource(SegmentSource):
         offloading = [one for one in unsplit if one.host_bytes > plain.candidate.host_bytes]
         least = sorted(offloading, key=lambda one: one.guessed_bytes)[:1]
         bases = sorted([*self._policies, *least], key=lambda one: one.step_s)
-        with heartbeat("splitting"):
+        with heartbeat("splitting"), without_collecting():
             split = self._split_candidates(
                 [plain.candidate, *bases],
                 _best_s(unsplit, budget_bytes, history),
@@ -142,7 +148,9 @@ class FunctionSource(SegmentSource):
                     found += (own := _fewest_pieces(front, budget_bytes, history))
                     best_s = min(best_s, _best_s(own, budget_bytes, history))
                 done, under_s = len(base.fronts), best_s / (1 + MIN_GAIN)
-                if candidate.step_s >= under_s or not base.grow(under_s):
+                work = max(base.space.work / WORK_NODES, 1)
+                min_gain = min(MIN_GAIN * work**2, MAX_TOLERANCE)
+                if candidate.step_s * (1 + min_gain) >= best_s or not base.grow(under_s):
                     break
         return found
 

@@ -4,6 +4,7 @@ Each byte and each second is counted under a mask, which has a bit for each spli
 with the pieces of the splits in its mask, and a time grows with them.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -122,8 +123,13 @@ class _Walk:
         return every
 
     def _buffer(self, tensor: Tensor) -> Buffer:
-        size = tensor.bytes / parts(self._costs.shards.of(tensor))
-        buffer = Buffer(tensor, size, self._masks.get(tensor, 0), self._at, self._at)
+        buffer = Buffer(
+            tensor,
+            self._costs.shards.bytes_of(tensor),
+            self._masks.get(tensor, 0),
+            self._at,
+            self._at,
+        )
         self._stored[tensor], self._sources[tensor] = buffer, (buffer,)
         return buffer
 
@@ -193,7 +199,7 @@ class _Walk:
             if stored and tensor.size == node.operands[0].size:
                 self._stored[tensor] = stored
             elif self._readers[tensor] > 1 and not is_view:
-                own = tensor.bytes / parts(self._costs.shards.of(tensor))
+                own = self._costs.shards.bytes_of(tensor)
                 if sum(one.bytes for one in sources) > STORE_ABOVE * own:
                     self._store(tensor)
 
@@ -240,6 +246,14 @@ class _Walk:
                 walk._move(buffer, 2)
 
 
+def _flops(node: Node) -> float:
+    if node.flops is None:
+        node.flops = 0
+        with contextlib.suppress(Uncountable):
+            node.flops = equation_flops(node.equation)
+    return node.flops
+
+
 class Costs:
     """The counted temporaries and time of a program on one device.
 
@@ -254,11 +268,7 @@ class Costs:
 
     def flops_s(self, node: Node) -> float:
         """The time of a node's arithmetic."""
-        try:
-            flops = equation_flops(node.equation)
-        except Uncountable:
-            return 0
-        if not flops:
+        if not (flops := _flops(node)):
             return 0
         devices = max(parts(self.shards.of(one)) for one in node.tensors)
         width = node.operands[0].aval.dtype.itemsize

@@ -152,16 +152,39 @@ def _least_sizes(sizes: Sequence[int], seed_size: int) -> list[int]:
     return [1, *found[:-1][::-1]] if found[1:] else [1, *found]
 
 
+def _splits_of(program: Program, body: Body, seed: Tensor) -> Iterator[Split]:
+    """The splits of one tensor, each with its fewest pieces. The usual winners come first.
+
+    Those are gradient accumulation, and then a loop around this tensor alone.
+    """
+    operation, axes = body.makers[seed].name, [a for a, size in enumerate(seed.shape) if size > 1]
+    widest = [Split(operation=operation, shape=seed.shape, axis=a, pieces=2) for a in axes]
+    usual = [*widest[:1], *(one.replace(least_size=seed.size) for one in widest)]
+    yield from usual
+    for split in widest:
+        while True:
+            spread = spread_from(body, seeds_of(body, split), split, program.shards, ())[0]
+            sizes = [one.size for one in spread.cuts if one in body.makers]
+            others = (split.replace(least_size=size) for size in _least_sizes(sizes, seed.size))
+            yield from (one for one in others if spread.ways and one not in usual)
+            if not 0 < spread.units < seed.shape[split.axis]:
+                break
+            # With more pieces than a reshape allows, the split stops short of that reshape.
+            split = split.replace(pieces=spread.units + 1)
+
+
 class SplitSpace:
     """The splittings of one step, which are found one after another as the search needs them.
 
     Attributes:
         plain: The step without splits.
+        work: How many nodes it has gone through so far.
     """
 
     def __init__(self, program: Program, rates: Rates) -> None:
         self.plain, self._rates = Splitting(program, rates), rates
-        self._open = [self.plain]
+        self._open, self.work = [self.plain], 0
+        self._nodes = sum(1 for _ in program.graph.every_node())
         self._found: list[Splitting] = []
         self._opened: Counter[int] = Counter()
         self._children: Iterator[Splitting] = iter(())
@@ -204,18 +227,8 @@ class SplitSpace:
                 yield from itertools.chain([first], useful)
 
     def _along_each_axis(self, parent: Splitting, body: Body, seed: Tensor) -> Iterator[Splitting]:
-        program, operation = parent.program, body.makers[seed].name
-        for axis, length in enumerate(seed.shape):
-            pieces = 2
-            while pieces <= length:
-                split = Split(operation=operation, shape=seed.shape, axis=axis, pieces=pieces)
-                spread = spread_from(body, seeds_of(body, split), split, program.shards, ())[0]
-                if not spread.ways:
-                    break
-                sizes = [one.size for one in spread.cuts if one in body.makers]
-                for least_size in _least_sizes(sizes, seed.size):
-                    if child := program.with_split(split.replace(least_size=least_size)):
-                        units = min(one.units for one in child.regions(len(program.splits)))
-                        yield Splitting(child, self._rates, parent, _counts(pieces, units))
-                # With more pieces than a reshape allows, the split stops short of that reshape.
-                pieces = spread.units + 1
+        for split in _splits_of(parent.program, body, seed):
+            self.work += self._nodes
+            if child := parent.program.with_split(split):
+                units = min(one.units for one in child.regions(len(parent.program.splits)))
+                yield Splitting(child, self._rates, parent, _counts(split.pieces, units))
