@@ -39,7 +39,7 @@ def halved():
     return (
         args,
         budget,
-        rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget).plan(*args),
+        rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget, split=False).plan(*args),
     )
 
 
@@ -125,7 +125,8 @@ def test_when_nothing_fits_it_says_the_least_and_what_holds_it():
     with pytest.raises(rematlab.NothingFits, match="arguments alone are too large") as caught:
         rematlab.jit(step_of(rematlab.checkpoint(chain)), budget="1KiB")(*args)
     least = caught.value
-    assert plain_peak(rematlab.checkpoint(chain, least.plan), *args) == least.peak_bytes
+    again = rematlab.jit(step_of(rematlab.checkpoint(chain)), plan=least.plan)
+    assert again.plan(*args).peak_bytes == least.peak_bytes
     with pytest.raises(rematlab.NothingFits, match=r"wrap the loss in rematlab\.checkpoint"):
         rematlab.jit(step_of(chain), budget="1KiB")(*args)
 

@@ -40,7 +40,7 @@ def test_weights_that_lose_their_weak_type_train_on():
     layers, x = arguments(4, 512)
     ours = theirs = {"layers": layers, "scale": jnp.full(x.shape[1], 0.5)}
     budget = int(0.7 * plain_peak(loss, ours, x))
-    step = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget)
+    step = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget, split=False)
     for _ in range(2):
         ours, theirs = step(ours, x)[0], step_of(loss)(theirs, x)[0]
     assert_same_leaves(ours, theirs)
@@ -52,7 +52,7 @@ def test_whatever_makes_jax_trace_anew_is_held_to_the_budget_anew():
 
     x = jnp.ones(4096, jnp.bfloat16)
     budget = peak_of(jax.jit(step).lower(0.5, x).compile())
-    ours = rematlab.jit(step, budget=budget)
+    ours = rematlab.jit(step, budget=budget, split=False)
     assert ours(0.5, x).dtype == jnp.bfloat16
     with pytest.raises(rematlab.NothingFits):
         ours(jnp.float32(0.5), x)
@@ -64,7 +64,9 @@ def test_whatever_makes_jax_trace_anew_is_held_to_the_budget_anew():
 
 def test_other_code_does_not_take_a_remembered_plan(monkeypatch):
     args = arguments(4, 512)
-    step = rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=plain_peak(chain, *args) - 1)
+    step = rematlab.jit(
+        step_of(rematlab.checkpoint(chain)), budget=plain_peak(chain, *args) - 1, split=False
+    )
     assert [step.plan(*args).compiles > 1 for _ in range(2)] == [True, False]
     monkeypatch.setattr(remembered, "_code_digest", lambda: "a later commit")
     assert step.plan(*args).compiles > 1
@@ -76,7 +78,7 @@ def test_a_stored_plan_means_the_same_however_the_function_is_cut(monkeypatch):
 
     args = arguments(4, 512)
     budget = plain_peak(loss, *args) // 2
-    found = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget).plan(*args)
+    found = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget, split=False).plan(*args)
     monkeypatch.setattr(graph, "LOOP_SHARE", 2)
     monkeypatch.setattr(graph.Graph, "_starts", lambda self, alone: range(len(self.equations)))
     assert plain_peak(rematlab.checkpoint(loss, found.plan), *args) == found.peak_bytes
@@ -102,7 +104,9 @@ def test_a_plan_that_cannot_be_traced_does_not_end_the_search(monkeypatch, capsy
     monkeypatch.setattr(Call, "under", fails_for_searched_plans)
     args = arguments(6, 512)
     budget = plain_peak(rematlab.checkpoint(chain, "full"), *args)
-    found = rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget).plan(*args)
+    found = rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget, split=False).plan(
+        *args
+    )
     assert found.peak_bytes <= budget and "no rule for this" in capsys.readouterr().err
 
 
@@ -125,10 +129,12 @@ def test_a_step_that_fits_only_by_xlas_own_recomputation_is_searched(monkeypatch
     )
     for module in (base_search, cut_search):
         monkeypatch.setattr(module, "compile_traced", compile_traced)
-    found = rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget).plan(*args)
+    found = rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget, split=False).plan(
+        *args
+    )
     assert found.plan.functions and not found.warnings
     # No plan of ours is this small, so XLA's is taken, and the caller is told.
-    last_resort = rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget // 8)
+    last_resort = rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget // 8, split=False)
     last_resort(*args)
     assert last_resort.planned.estimated_step_s is None
     assert "Warning: XLA" in capsys.readouterr().err
@@ -199,5 +205,5 @@ def test_the_policies_are_compiled_before_nothing_is_said_to_fit():
     args = jnp.eye(32), jnp.ones((256, 32))
     budget = plain_peak(rematlab.checkpoint(loss, "full"), *args)
     assert budget < plain_peak(loss, *args) / 2
-    found = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget).plan(*args)
+    found = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget, split=False).plan(*args)
     assert found.peak_bytes <= budget

@@ -68,7 +68,7 @@ def test_no_more_flops_than_by_hand(monkeypatch, loss, block, args):
         return loss(params, x, jax.checkpoint(block))
 
     budget = plain_peak(by_hand, *args)
-    found = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget).plan(*args)
+    found = rematlab.jit(step_of(rematlab.checkpoint(loss)), budget=budget, split=False).plan(*args)
     ours = rematlab.checkpoint(loss, found.plan)
     flops = [rematlab.inspect(step_of(one), *args).flops for one in (ours, by_hand)]
     assert flops[0] <= flops[1]

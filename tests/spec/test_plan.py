@@ -33,7 +33,7 @@ def test_version_1_files_keep_their_meaning():
 
 def test_a_newer_version_is_refused():
     with pytest.raises(InputError, match="newer rematlab"):
-        Plan.from_yaml("version: 5")
+        Plan.from_yaml("version: 6")
 
 
 def test_the_last_matching_rule_wins():

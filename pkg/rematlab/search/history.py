@@ -24,14 +24,17 @@ LIKELY = 0.5
 
 
 class Predictions(NamedTuple):
-    """For some candidates, the expected peak of each, and the standard deviation of that."""
+    """For some candidates, the expected peak of each, and its standard deviation on either side."""
 
     peak_bytes: np.ndarray
-    error_bytes: np.ndarray
+    below_bytes: np.ndarray
+    above_bytes: np.ndarray
 
     def chances(self, budget_bytes: float) -> np.ndarray:
         """The probability that each one fits, if its error is normally distributed."""
-        return ndtr((budget_bytes - self.peak_bytes) / np.maximum(self.error_bytes, 1e-9))
+        room = budget_bytes - self.peak_bytes
+        error = np.where(room < 0, self.below_bytes, self.above_bytes)
+        return ndtr(room / np.maximum(error, 1e-9))
 
 
 class _Table(NamedTuple):
@@ -93,18 +96,18 @@ class History(Generic[AnyStep]):
         new = _Table.of(candidates)
         if not self.trials:
             guess = new.guessed_bytes
-            return Predictions(new.counted_bytes + guess, GUESS_ERROR * guess)
+            return Predictions(new.counted_bytes + guess, GUESS_ERROR * guess, GUESS_ERROR * guess)
         old = _Table.of([trial.candidate for trial in self.trials])
         closeness = new.distances(old) ** -2
         weights = closeness / closeness.sum(1, keepdims=True)
         seen = np.array([trial.peak_bytes for trial in self.trials]) - old.counted_bytes
         guess = weights @ (seen / old.guessed_bytes) * new.guessed_bytes
-        # Where a guess is smaller than a trial's, what it stands for may not have shrunk with it.
-        scale = np.maximum(abs(guess), abs(weights @ seen))
         # Several trials at one distance count as one that is nearer.
         distance = closeness.sum(1) ** -0.5
-        error = GUESS_ERROR * np.sqrt(distance) * scale
-        return Predictions(new.counted_bytes + guess, error)
+        share = GUESS_ERROR * np.sqrt(distance)
+        # Where a guess is smaller than a trial's, what it stands for may not have shrunk with it.
+        most = np.maximum(abs(guess), abs(weights @ seen))
+        return Predictions(new.counted_bytes + guess, share * abs(guess), share * most)
 
     def host_room_bytes(
         self, host_budget_bytes: int, is_alike: Callable[[Trial[AnyStep]], bool] = lambda _: True

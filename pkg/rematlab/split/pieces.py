@@ -125,7 +125,7 @@ def _empty_result(aval: ShapedArray, part: Part, region: Region) -> jax.Array:
 
 
 def _not_before(operands: Sequence[Any], zeros: jax.Array) -> jax.Array:
-    """The same zeros, once a loop's operands exist. A GPU would fill those of all loops at first."""
+    """The same zeros, once a loop's operands exist. A GPU would fill every loop's at once."""
     if jnp.issubdtype(zeros.dtype, jax.dtypes.extended):
         return zeros
     varying = jax.typeof(zeros).manual_axis_type

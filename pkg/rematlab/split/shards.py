@@ -50,10 +50,6 @@ class Shards:
         """What one device holds of a tensor."""
         return tensor.bytes / parts(self.of(tensor)) if self._shapes else tensor.bytes
 
-    def are_tied(self, tensor: Tensor, axis: int, other: Tensor, other_axis: int) -> bool:
-        """Whether an axis of a tensor runs along an axis of another."""
-        return self._shape(tensor)[axis].is_tied_to(self._shape(other)[other_axis])
-
     def _place(self, tensor: Tensor, sharding: object) -> None:
         if isinstance(sharding, jax.NamedSharding):
             self._shapes[tensor] = placed(tensor.shape, sharding.spec, sharding.mesh)
@@ -101,3 +97,17 @@ class Shards:
             self._tie_all(body)
         for port in ports:
             tie(port.places, [node.bodies[b].outputs[i] for b, i in port.outputs], port.stacked)
+
+
+class AxisTies(Shards):
+    """Which axes of a graph's tensors run along each other, however they are sharded."""
+
+    def __init__(self, graph: Body) -> None:
+        super().__init__(graph, [None] * len(graph.inputs))
+
+    def _place(self, tensor: Tensor, sharding: object) -> None:
+        """Two axes that were each placed would not be tied."""
+
+    def are_tied(self, tensor: Tensor, axis: int, other: Tensor, other_axis: int) -> bool:
+        """Whether an axis of a tensor runs along an axis of another."""
+        return self._shape(tensor)[axis].is_tied_to(self._shape(other)[other_axis])

@@ -78,7 +78,9 @@ class LayoutSource(Source[WorkloadStep]):
         """
         like = self.candidate(plans, plans.best or plans.smallest)
         room_bytes = max(budget_bytes - like.counted_bytes, 1)
-        (peak_bytes,), (error_bytes,) = history.predict([replace(like, guessed_bytes=room_bytes)])
+        (peak_bytes,), _, (error_bytes,) = history.predict(
+            [replace(like, guessed_bytes=room_bytes)]
+        )
         misses = len(history.trials) - len(history.fitting(budget_bytes))
         needed_bytes = max(peak_bytes + misses * error_bytes - like.counted_bytes, 1)
         guessed_bytes = room_bytes * (room_bytes / needed_bytes)

@@ -33,7 +33,8 @@ def check_applies(plan: Plan) -> None:
     if of_step := [field for field in ("splits", "microbatches") if field in given]:
         raise Unsupported(
             f"{', '.join(of_step)}: changes the whole step, and rematlab.checkpoint sees only one "
-            "function of it. Give the plan to rematlab.jit(step, plan=...)"
+            "function of it. Give the plan to rematlab.jit(step, plan=...), or search for one "
+            "with split=False"
         )
     asked = [field for field in (*STEP_FIELDS, "unroll") if field in given]
     asked += ["mlp_chunks"] if plan.mlp_chunks not in (1, "auto") else []

@@ -9,12 +9,16 @@ from rematlab.spec.units import format_bytes
 
 
 def nothing_fits(
-    least: Trial[FunctionStep], budget_bytes: int, plain_bytes: int, holder: str, narrowed_by: str
+    least: Trial[FunctionStep],
+    budget_bytes: int,
+    saves_nothing: bool,
+    holder: str,
+    narrowed_by: str,
 ) -> NothingFits:
     """The least that was found, what holds it, and what would lower it.
 
     Args:
-        plain_bytes: The peak without recomputation.
+        saves_nothing: No plan without splits needed less than the plain step.
         holder: A sentence on what holds the peak, or none.
         narrowed_by: Sentences on what kept plans out of the search.
     """
@@ -49,9 +53,9 @@ def nothing_fits(
             "Nothing could be recomputed: wrap the loss in rematlab.checkpoint(loss_fn), without a "
             "plan of its own"
         )
-    elif least.step.has_checkpoint and peak >= plain_bytes:
+    elif least.step.has_checkpoint and saves_nothing:
         sentences.append(
-            "No plan lowered the peak. Check that rematlab.checkpoint is inside jax.grad"
+            "No recomputation lowered the peak. Check that rematlab.checkpoint is inside jax.grad"
         )
     sentences += [one[0].upper() + one[1:] for one in reading.donation_warnings()]
     if stats and stats.argument_size_in_bytes > budget_bytes:

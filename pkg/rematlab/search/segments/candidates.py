@@ -246,6 +246,8 @@ class SegmentSource(Source[FunctionStep]):
         narrowed_by = self.narrowed_by(history, ", ".join(self.limits()), offloads)
         if self._model and any(graph.printing for graph in self._plain.call.graphs):
             narrowed_by += f". A part was kept whole, since {PRINTS_AGAIN}"
-        plain_bytes = history.trials[0].compiled.peak_bytes
-        least = history.smallest
-        return nothing_fits(least, budget_bytes, plain_bytes, self.holder_text(least), narrowed_by)
+        unsplit = [one.compiled.peak_bytes for one in history.trials if not one.plan.splits]
+        least, saves_nothing = history.smallest, min(unsplit) == unsplit[0]
+        return nothing_fits(
+            least, budget_bytes, saves_nothing, self.holder_text(least), narrowed_by
+        )

@@ -176,7 +176,9 @@ class FunctionSource(SegmentSource):
 def _holder_text(splitting: Splitting) -> str:
     for body, tensor, size in splitting.at_peak()[:1]:
         own = f"{name_of_result(body.origin(tensor))}, of shape {list(tensor.shape)}"
-        text = f"By count, most of the peak is {format_bytes(size)} of tensors such as {own}"
+        text = (
+            f"By count, the largest temporaries are {format_bytes(size)} of tensors such as {own}"
+        )
         around = (node for node, _ in body.uses[tensor] if not (node.region or node.tied))
         for node in around:
             if node.is_fixed or not (node.bodies or node.traits.axes):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from rematlab.analysis.callers import Frame, frames_of, name_of
 from rematlab.spec.plan import Split
 from rematlab.split.graph import Body, Node
-from rematlab.split.shards import Shards
+from rematlab.split.shards import AxisTies
 
 _PLURAL = re.compile(r"(?!(bias|params|weights|args|axis)$)[a-z]{2,}[^s]s")
 
@@ -47,7 +47,7 @@ class Names:
     """
 
     def __init__(self, graph: Body, arguments: Sequence[str]) -> None:
-        self._graph, self._ties = graph, Shards(graph, [None] * len(graph.inputs))
+        self._graph, self._ties = graph, AxisTies(graph)
         words = (re.findall(r"[a-z]+", path.lower()) or [""] for path in reversed(arguments))
         named = zip(reversed(graph.inputs), (one[-1] for one in words), strict=False)
         plural = [
