@@ -33,11 +33,11 @@ SMALL = {
     "graph_net": ({"LAYERS": 2, "WIDTH": 8}, 1024),
     "all_pairs": ({"DIMENSIONS": 4}, 256),
 }
+QUICK = ("all_pairs", "clipping")
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(("long", "con"))) for n in SMALL],
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.acceptance) for n in SMALL]
 )
 def test_a_split_example_and_its_rewrite_take_the_plain_step(name, monkeypatch):
     (sizes, batch), (example, rewrite) = SMALL[name], modules_of(name)
@@ -55,4 +55,6 @@ def test_a_split_example_and_its_rewrite_take_the_plain_step(name, monkeypatch):
     assert ours.planned.plan.splits
     # The rewrite of conv_net draws other dropout masks.
     loss = jax.jit(rewrite.train_step)(*args)[1]
-    assert loss == pytest.approx(expected[1], rel=0.01 if name == "conv_net" else 1e-4)
+    assert float(loss) == pytest.approx(
+        float(expected[1]), rel=0.01 if name == "conv_net" else 1e-4
+    )

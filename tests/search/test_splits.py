@@ -88,9 +88,9 @@ def test_a_plan_written_by_hand_is_applied(plan, plain_bytes):
 def test_a_plan_that_does_not_suit_the_step_is_refused():
     with pytest.raises(rematlab.InputError, match=r"splits\[0\] needs .* \[512, 1000\]"):
         rematlab.jit(step, plan=BY_HAND)(PARAMS, ARGS[1][:100])
-    with pytest.raises(rematlab.NothingFits, match="over the budget of 1.00 KiB"):
+    with pytest.raises(rematlab.NothingFits, match=r"over the budget of 1\.00 KiB"):
         rematlab.jit(step, plan=BY_HAND, budget="1KiB")(*ARGS)
-    with pytest.raises(rematlab.Unsupported, match="gives no function to rematlab.checkpoint"):
+    with pytest.raises(rematlab.Unsupported, match=r"gives no function to rematlab\.checkpoint"):
         rematlab.jit(step, plan="full")(*ARGS)
     with pytest.raises(rematlab.Unsupported, match=r"rematlab.jit\(step, plan="):
         rematlab.checkpoint(loss_fn, BY_HAND)

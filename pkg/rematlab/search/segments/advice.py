@@ -48,7 +48,7 @@ def nothing_fits(
     saved = {} if least.plan.splits else by_module(reading.forward.saved())
     for module, size in list(saved.items())[:1]:
         sentences.append(f"Of the saved tensors, most are of {module}: {format_bytes(size)}")
-    if not least.step.has_checkpoint and (reading.forward.kept or not least.plan.splits):
+    if not least.step.has_checkpoint and reading.forward.kept:
         sentences.append(
             "Nothing could be recomputed: wrap the loss in rematlab.checkpoint(loss_fn), without a "
             "plan of its own"

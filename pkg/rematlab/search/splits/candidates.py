@@ -18,7 +18,6 @@ from rematlab.search.splits.names import Names, name_of_result
 from rematlab.search.splits.space import SplitSpace, Splitting
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
-from rematlab.spec.units import format_bytes
 
 # Going through so many nodes takes about half a second. The longer that has taken, the more a plan
 # may add to the step's time and still end the search; but never more than this share.
@@ -174,16 +173,15 @@ class FunctionSource(SegmentSource):
 
 
 def _holder_text(splitting: Splitting) -> str:
-    for body, tensor, size in splitting.at_peak()[:1]:
-        own = f"{name_of_result(body.origin(tensor))}, of shape {list(tensor.shape)}"
-        text = (
-            f"By count, the largest temporaries are {format_bytes(size)} of tensors such as {own}"
-        )
-        around = (node for node, _ in body.uses[tensor] if not (node.region or node.tied))
-        for node in around:
-            if node.is_fixed or not (node.bodies or node.traits.axes):
+    for body, tensor, _ in splitting.at_peak()[:1]:
+        name = name_of_result(body.origin(tensor))
+        text = f"The largest temporaries are like {name}, of shape {list(tensor.shape)}"
+        for node in body.nodes:
+            if node.bodies or all(one.shape != tensor.shape for one in node.tensors):
+                continue
+            if node.is_fixed or not node.traits.axes:
                 reason = "has an effect" if node.is_fixed else "has no rule for splitting"
-                return f"{text}. It stays whole, since {node.name} {reason}"
+                return f"{text}. They stay whole, since {node.name} {reason}"
         return text
     return ""
 
