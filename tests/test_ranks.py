@@ -39,6 +39,9 @@ for _ in range(2):
     plans.append(found.plan.to_yaml())
 ours, plain = ranks.whole((step(*args), jax.jit(jax.grad(loss))(*args)))
 np.testing.assert_allclose(ours, plain, rtol=1e-5)
+assert found.plan.splits
+stored = rematlab.jit(jax.grad(rematlab.checkpoint(loss)), plan=rematlab.Plan.from_yaml(plans[0]))
+np.testing.assert_allclose(ranks.whole(stored(*args)), plain, rtol=1e-5)
 print(json.dumps({"compiles": compiles, "plans": plans}))
 ranks.leave()
 """
