@@ -153,11 +153,34 @@ def test_a_function_from_filter_jit_is_taken_with_its_donation_and_its_plain_num
 def test_a_step_under_our_jit_is_shown_under_its_plan_and_the_plan_names_what_to_wrap():
     loss = rematlab.checkpoint(loss_with(layer))
     budget = int(0.6 * rematlab.inspect(step_of(loss_with(layer)), WEIGHTS, X).peak_bytes)
-    step = rematlab.jit(step_of(loss), budget=budget)
+    step = rematlab.jit(step_of(loss), budget=budget, split=False)
     planned, found = step.plan(WEIGHTS, X), rematlab.inspect(step, WEIGHTS, X)
     assert (found.peak_bytes, found.budget_bytes) == (planned.peak_bytes, budget)
     assert "jax.checkpoint around layer" in planned.by_hand[0]
     assert planned.by_hand[0] in str(planned) and "segments:" in planned._repr_html_()
+
+
+def test_splitting_frees_what_inspect_says_and_a_split_step_has_no_saved_tensors():
+    def step(weights, points):
+        return jax.grad(loss_with(layer))(weights, points)
+
+    points = jax.ShapeDtypeStruct((16 * BATCH, WIDTH), jnp.float32)
+    plain = rematlab.inspect(step, WEIGHTS[:2], points)
+    (words,) = plain.suggested_splits
+    pieces = re.fullmatch(r"split the 4,096 points of .*test_inspect.py.* into (\d+) pieces", words)
+    assert pieces and words in str(plain) and "counted and not compiled" in str(plain)
+    in_pieces = rematlab.jit(step, plan=rematlab.Plan(microbatches=int(pieces[1])))
+    split = rematlab.inspect(in_pieces, WEIGHTS[:2], points)
+    freed_bytes = plain.temp_bytes - split.temp_bytes
+    assert plain.freed_by_splits_bytes == pytest.approx(freed_bytes, rel=0.1)
+    assert (split.saved, split.gradient_bytes, split.freed_by_splits_bytes) == ([], None, None)
+    assert split.flops == plain.flops and "Saved for the backward pass" not in str(split)
+
+
+def test_a_step_that_no_split_helps_is_told_so():
+    square = jax.ShapeDtypeStruct((64, 64), jnp.float32)
+    found = rematlab.inspect(lambda x: jnp.linalg.cholesky(x @ x.T).sum(), square)
+    assert found.freed_by_splits_bytes == 0 and "no split was found" in str(found)
 
 
 def test_a_model_is_taken_by_name_and_its_name_stays_text():

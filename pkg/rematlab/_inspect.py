@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rematlab.analysis.inspection import Inspection, inspect_function
+from rematlab.search.splits.advice import split_advice
 from rematlab.spec.config import one_cell
 from rematlab.spec.errors import InputError
 from rematlab.spec.plan import Plan
@@ -40,7 +41,7 @@ def inspect(
     if callable(function):
         if settings:
             raise InputError(f"{min(settings)}: is a setting of a model. A function takes none")
-        return inspect_function(function, shapes, target, limit)
+        return inspect_function(function, shapes, target, limit, split_advice)
     if shapes:
         raise InputError("shapes: a model takes none. Give settings, such as batch_size=8")
     policy = settings.pop("policy", "full")

@@ -12,6 +12,7 @@ from rematlab.cells.facts import facts_of
 from rematlab.cells.steps import step_of
 from rematlab.measure.gradients import check_gradients
 from rematlab.planner import planning
+from rematlab.planner.limits import Limits
 from rematlab.remat.cut import checkpoint as checkpoint_module
 from rematlab.turns import Runnable, sharing_inputs
 from tests import helpers
@@ -109,7 +110,7 @@ def test_a_grid_checks_races_and_reports_it(script, plain_peak, tmp_path):
 
 def test_a_searched_plan_is_raced_and_is_checked_at_a_smaller_batch_too(cell, plain_peak):
     budget = plain_peak // 2
-    found = planning.fastest(cell(memory_limit=budget), print)
+    found = planning.fastest(cell(memory_limit=budget), print, limits=Limits(split=False))
     assert found.plan.functions and found.peak_bytes <= budget and found.step_s > 0
     row = check_gradients(cell().replace(plan=found.plan), budget, GIB)
     assert row["grad_check"].startswith("reduced shape") and row["grad_error"] < 1e-5
@@ -138,7 +139,7 @@ def test_a_step_that_shards_itself_gets_the_cell_s_devices(cell):
     ("options", "error", "words"),
     [
         ({"devices": 2}, rematlab.Unsupported, "the step runs on 1 device"),
-        ({"name": "unwrapped"}, rematlab.Unsupported, "no policy changes it"),
+        ({"name": "unwrapped"}, rematlab.Unsupported, "nothing can be recomputed"),
         ({"name": "no_tuple"}, rematlab.InputError, "Give a tuple of the step's arguments"),
     ],
 )

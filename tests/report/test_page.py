@@ -67,6 +67,17 @@ def test_one_cell_with_a_hostile_name_stays_text(browser, tmp_path):
     assert page.inner_text("#answers strong") == HOSTILE
 
 
+def test_splits_are_given_in_the_plan_s_words_which_stay_text(browser, tmp_path):
+    split = {"operation": "exp", "shape": [8192, 4], "axis": 0, "pieces": 16, "what": HOSTILE}
+    rows = [
+        made_up_row(cell(policy={"name": "pieces", "splits": [split]}), 10, [1.2]),
+        made_up_row(cell(policy="none"), 90, [1.0]),
+    ]
+    page, words = open_report(browser, tmp_path, rows), f"split the 8,192 {HOSTILE} into 16 pieces"
+    assert page.locator("#splits td:last-child").all_inner_texts() == [words]
+    assert words in page.inner_text("#answers") and page.title() == "rematlab report"
+
+
 def test_a_run_in_which_nothing_worked_still_has_a_report(browser, tmp_path):
     rows = [settings_row(cell()) | {"status": "unsupported", "reason": "needs 9 devices"}]
     assert "needs 9 devices" in open_report(browser, tmp_path, rows).inner_text("#answers")

@@ -11,12 +11,18 @@ from rematlab.analysis.absent import shape_of
 from rematlab.analysis.by_hand import Wrap
 from rematlab.analysis.capacity import device_capacity
 from rematlab.analysis.compiler import XLA_RECOMPUTES, Compiled, compile_traced
-from rematlab.analysis.function_step import Call
+from rematlab.analysis.function_step import Call, FunctionStep
 from rematlab.analysis.hlo import Module
 from rematlab.analysis.jaxpr_counts import JaxprCounts
 from rematlab.analysis.jittable import Jittable
 from rematlab.analysis.modules import by_line, by_module
-from rematlab.analysis.saved_text import advice_blocks, tensor_blocks
+from rematlab.analysis.saved_text import (
+    SPLIT_NOT_COUNTED,
+    SplitAdvice,
+    advice_blocks,
+    split_blocks,
+    tensor_blocks,
+)
 from rematlab.display import Block, Shown, Table
 from rematlab.progress import heartbeat
 from rematlab.remat.cut.objects import NnxObjects
@@ -40,10 +46,13 @@ class Inspection(Shown):
         flops: Of matmuls, convolutions and linear algebra on all devices, counted.
         saved: What the backward pass reads of the forward pass, largest first: dicts with `name`,
             `source`, `shape`, `dtype`, `bytes` and `memory`, and for a function `module`. A
-            function's sizes are those of all devices, as is its `gradient_bytes`.
+            function's sizes are those of all devices, as is its `gradient_bytes`. Neither is
+            counted for a step under splits, whose list is empty.
         budget_bytes: What `fits` is judged by.
         by_hand: A sentence for each of the best places to put a checkpoint in a function.
         substituted: What was compiled in place of a kernel that needs the device.
+        suggested_splits: For a step of your own, a sentence for each split that would help.
+        freed_by_splits_bytes: What those would free of `temp_bytes`. It is counted, not compiled.
     """
 
     device_kind: str
@@ -59,6 +68,8 @@ class Inspection(Shown):
     by_hand: Sequence[str] = ()
     warnings: Sequence[str] = ()
     substituted: str | None = None
+    suggested_splits: Sequence[str] = ()
+    freed_by_splits_bytes: int | None = None
     _shown: Sequence[Block] = field(default=(), compare=False)
 
     @property
@@ -75,7 +86,9 @@ class Inspection(Shown):
         return self._shown
 
 
-def _memory_table(compiled: Compiled, gradient_bytes: int, saved: list[Row], devices: int) -> Table:
+def _memory_table(
+    compiled: Compiled, gradient_bytes: int | None, saved_bytes: int | None, devices: int
+) -> Table:
     counted = "counted" + (f", on all {count_of(devices, 'device')}" if devices > 1 else "")
     parts: list[tuple[str, int | None, str]] = []
     if stats := compiled.stats:
@@ -88,11 +101,7 @@ def _memory_table(compiled: Compiled, gradient_bytes: int, saved: list[Row], dev
         ]
     parts += [
         ("gradients", gradient_bytes, counted),
-        (
-            "activations",
-            sum(one["bytes"] for one in saved),
-            f"{counted}: saved for the backward pass",
-        ),
+        ("activations", saved_bytes, f"{counted}: saved for the backward pass"),
     ]
     rows = [(name, format_bytes(size), note) for name, size, note in parts if size is not None]
     return Table(("memory", "size", ""), rows)
@@ -121,8 +130,13 @@ def inspect_function(
     shapes: tuple[Tree, ...],
     target: str | dict[str, Any],
     budget: int | None,
+    advise: Callable[[FunctionStep, int | None], SplitAdvice],
 ) -> Inspection:
-    """What `rematlab.inspect` returns for a function. See there for the arguments."""
+    """What `rematlab.inspect` returns for a function. See there for the other arguments.
+
+    Args:
+        advise: Says what splitting would free of a step's temporaries.
+    """
     hardware = resolve_target(target)
     if hardware and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(shapes)):
         raise InputError("shapes: holds no array to place on the target. Pass at least one")
@@ -131,25 +145,31 @@ def inspect_function(
         compiled, reading = compile_traced(step.traced), JaxprCounts(step.traced)
     devices, kind = step.devices, (hardware or jax.local_devices()[0]).device_kind
     budget = budget or getattr(function, "budget_bytes", None) or device_capacity(hardware, devices)
-    saved = [{k: v for k, v in row.items() if k != "count"} for row in reading.forward.saved()]
+    is_split = step.plan != step.plan.unsplit()
+    tensors = [] if is_split else reading.forward.saved()
+    saved = [{k: v for k, v in row.items() if k != "count"} for row in tensors]
+    saved_bytes = sum(one["bytes"] for one in saved)
+    gradient_bytes = None if is_split else reading.forward.gradient_bytes
     # What `checkpoint` recomputes is no longer there to be wrapped.
-    wraps: list[Wrap] = [] if step.graphs else reading.wraps(compiled.temp_bytes, devices)
-    warnings = reading.donation_warnings()
+    wraps: list[Wrap] = (
+        [] if step.graphs or is_split else reading.wraps(compiled.temp_bytes, devices)
+    )
+    advice = advise(step, compiled.temp_bytes)
+    warnings = (JaxprCounts(step.unsplit.traced) if is_split else reading).donation_warnings()
     if compiled.stats and Module(compiled.hlo_text()).rematerialized:
         warnings.append(XLA_RECOMPUTES)
     flops = "unknown" if reading.flops is None else f"{reading.flops / 1e9:,.2f} GFLOP, counted"
+    title = f"Saved for the backward pass: {format_bytes(saved_bytes)}"
+    columns = ("bytes", "dtype", "shape", "name", "source", "module")
     shown = [
         f"Peak on one {kind}: {format_bytes(compiled.peak_bytes)}, from the compiler. "
         f"It {'fits' if compiled.fits(budget) else 'does not fit'} in {format_bytes(budget)}.\n"
-        f"Matmuls: {flops}",
-        _memory_table(compiled, reading.forward.gradient_bytes, saved, devices),
+        + (f"Plan: {step.plan.describe()}\n" if is_split else "")
+        + f"Matmuls: {flops}",
+        _memory_table(compiled, gradient_bytes, None if is_split else saved_bytes, devices),
         *advice_blocks(saved, None if step.graphs else wraps, compiled.temp_bytes, devices),
-        *tensor_blocks(
-            f"Saved for the backward pass: {format_bytes(sum(one['bytes'] for one in saved))}",
-            saved,
-            ("bytes", "dtype", "shape", "name", "source", "module"),
-            MAX_PRINTED,
-        ),
+        *split_blocks(advice, compiled.temp_bytes),
+        *([SPLIT_NOT_COUNTED] if is_split else tensor_blocks(title, saved, columns, MAX_PRINTED)),
         *([f"Compiled with {reading.substituted}."] if reading.substituted else []),
         *(f"Warning: {warning}." for warning in warnings),
     ]
@@ -163,9 +183,10 @@ def inspect_function(
         fits=compiled.fits(budget),
         budget_bytes=budget,
         argument_bytes=compiled.stats.argument_size_in_bytes if compiled.stats else None,
-        gradient_bytes=reading.forward.gradient_bytes,
+        gradient_bytes=gradient_bytes,
         by_hand=list(map(str, wraps)),
         warnings=warnings,
         substituted=reading.substituted,
         _shown=shown,
+        **advice._asdict(),
     )

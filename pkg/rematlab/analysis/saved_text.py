@@ -1,6 +1,7 @@
 """Saved tensors and the advice on them, as blocks to display."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rematlab.analysis.modules import by_line, by_module
 from rematlab.display import Block, Table
@@ -9,6 +10,29 @@ from rematlab.spec.values import Row
 
 MAX_TENSORS = 25
 MAX_LINES = 8
+SPLIT_NOT_COUNTED = "Saved tensors are not counted: in a split step, the two passes share loops."
+
+
+class SplitAdvice(NamedTuple):
+    """The fields of these names in an `Inspection`."""
+
+    suggested_splits: Sequence[str] = ()
+    freed_by_splits_bytes: int | None = None
+
+
+def split_blocks(advice: SplitAdvice, temp_bytes: int | None) -> list[Block]:
+    """What splitting would free of the compiler's temporaries, if that was counted."""
+    splits, freed_bytes = advice
+    if freed_bytes is None or not temp_bytes:
+        return []
+    if not splits:
+        return ["Splitting, counted and not compiled: no split was found that frees much."]
+    return [
+        f"Splitting, counted and not compiled, would free about {format_bytes(freed_bytes)} of the "
+        f"{format_bytes(temp_bytes)} of temporaries:"
+        + "".join(f"\n  {one}" for one in splits)
+        + "\nGiven a budget, rematlab.jit and the policy auto choose the splits and compile them."
+    ]
 
 
 def tensor_blocks(

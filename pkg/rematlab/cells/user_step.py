@@ -16,8 +16,14 @@ from rematlab.ir.flop_rules import Uncountable
 from rematlab.models.from_step import FromStep, check_call
 from rematlab.remat.cut.checkpoint import Choosing, Watch
 from rematlab.remat.cut.objects import NnxObjects, with_static, without_static
-from rematlab.remat.cut.segments import check_applies, keeps_all, unmatched_names
+from rematlab.remat.cut.segments import (
+    check_applies,
+    keeps_all,
+    needs_no_checkpoint,
+    unmatched_names,
+)
 from rematlab.remat.rewrite import with_placements_kept
+from rematlab.search.splits.advice import split_advice
 from rematlab.spec.cell import Cell
 from rematlab.spec.errors import InputError, OtherFunction, Unsupported
 from rematlab.spec.plan import Plan
@@ -77,7 +83,9 @@ def call_of(cell: Cell, given: FromStep, *, is_abstract: bool = False) -> Call:
     def make_inputs() -> Arguments:
         return call.jittable.prepared(maker.values(), {})[0]
 
-    return dataclasses.replace(call, is_abstract=is_abstract, make_inputs=make_inputs)
+    return dataclasses.replace(
+        call, is_abstract=is_abstract, make_inputs=make_inputs, batch_size=cell.batch_size
+    )
 
 
 class UserStep(FunctionStep, CellStep):
@@ -90,16 +98,16 @@ class UserStep(FunctionStep, CellStep):
     @classmethod
     def checked(cls, cell: Cell, call: Call, watch: Watch | None = None) -> "UserStep":
         """The step. Raises Unsupported if the cell's plan or devices would have no effect on it."""
-        check_applies(cell.plan)
+        check_applies(cell.plan.unsplit())
         try:
             step = cls(cell, call, watch)
         except OtherFunction as error:
             # A plan file suits one scenario of a grid at most.
             raise Unsupported(str(error)) from None
-        if not step.graphs and not keeps_all(cell.plan):
+        if not step.graphs and not needs_no_checkpoint(cell.plan):
             raise Unsupported(
-                "the step gives no function to rematlab.checkpoint without a plan, so no policy "
-                "changes it. Wrap its loss function in that"
+                "the step gives no function to rematlab.checkpoint without a plan, so nothing "
+                "can be recomputed. Wrap its loss function in that, or use auto or microbatches"
             )
         if step.devices != cell.devices:
             raise Unsupported(
@@ -114,10 +122,14 @@ class UserStep(FunctionStep, CellStep):
 
     @functools.cached_property
     def _reading(self) -> JaxprCounts:
-        return JaxprCounts(self.traced)
+        return JaxprCounts(self.unsplit.traced)
 
     def saved(self, plain: CellStep) -> Saved:
-        forward, warnings = self._reading.forward, unmatched_names(self.plan, self.graphs)
+        warnings = unmatched_names(self.plan, self.graphs)
+        if self.plan != self.plan.unsplit():
+            # Its loops mix the two passes, so there is no moment at which the forward pass ends.
+            return Saved([], {}, warnings)
+        forward = self._reading.forward
         if self.devices > 1:
             # Only the compiler knows each device's part of a tensor.
             return Saved(merged_rows(forward.saved(), "all devices"), {}, warnings)
@@ -130,11 +142,15 @@ class UserStep(FunctionStep, CellStep):
         return {} if step_s is None else {"estimated_step_s": step_s}
 
     def inspect_fields(self, plain: CellStep, saved: list[Row]) -> Row:
-        """The best places for a checkpoint by hand."""
+        """The best places for a checkpoint by hand, and what splitting would free."""
+        if self.plan != self.plan.unsplit():
+            return {"saved": None}
         unchanged = self.call.under(None).traced
         compiled = self.compiled if keeps_all(self.plan) else compile_traced(unchanged)
         wraps = JaxprCounts(unchanged).wraps(compiled.temp_bytes, self.devices)
-        return {"by_hand": list(map(str, wraps))}
+        return {"by_hand": list(map(str, wraps))} | split_advice(
+            self, self.compiled.temp_bytes
+        )._asdict()
 
     def argument_warnings(self) -> list[str]:
         return self._reading.donation_warnings()

@@ -138,6 +138,9 @@ def plan(
     frontier: Annotated[
         bool, typer.Option("--frontier", help="Find the whole curve of memory against time.")
     ] = False,
+    no_split: Annotated[
+        bool, typer.Option("--no-split", help="Split no tensor of a from_step model.")
+    ] = False,
     no_offload: Annotated[
         bool, typer.Option("--no-offload", help="Keep nothing in the host's memory.")
     ] = False,
@@ -159,7 +162,15 @@ def plan(
     more = {"memory_limit": budget or flags["memory_limit"], "tokens": tokens, "price": price}
     source = source_of(model, "auto", flags | more)
     question = "largest_batch" if max_batch else "frontier" if frontier else "fastest"
-    plan_cell(source, question, output, as_json, offload=not no_offload, maxtext=maxtext)
+    plan_cell(
+        source,
+        question,
+        output,
+        as_json,
+        split=not no_split,
+        offload=not no_offload,
+        maxtext=maxtext,
+    )
 
 
 @app.command()

@@ -59,6 +59,8 @@ def _print_notes(points: list[Any]) -> None:
     """What a single plan's answer says beside its figures, for the plans of a frontier."""
     if points[0].model_code:
         print(f"\nFor {points[0].model_code}.")
+    if any(point.plan.splits for point in points):
+        print('Write them with -o, and use one as rematlab.jit(train_step, plan="auto_1.yaml").')
     for warning in dict.fromkeys(warning for point in points for warning in point.warnings):
         print(f"Warning: {warning}.")
     for point in points:
@@ -72,6 +74,7 @@ def plan_cell(
     output: Path | None,
     as_json: bool,
     *,
+    split: bool,
     offload: bool,
     maxtext: bool,
 ) -> None:
@@ -88,7 +91,7 @@ def plan_cell(
         from rematlab.planner.limits import Limits
         from rematlab.search.planned import time_text
 
-        limits = Limits(offload, maxtext)
+        limits = Limits(offload, maxtext, split)
         limits.check(cell)
         ignored = settings_not_taken(cell, model_of(cell))
         (_say if as_json else print)(assumed(cell, ignored, **open_settings))

@@ -16,8 +16,10 @@ from rematlab.ir.jaxprs import dtypes_in
 from rematlab.measure.references.check import Check, Errors, Unchecked
 from rematlab.measure.references.jax_grad import JaxGradCheck
 from rematlab.measure.references.leaves import ByLeaf, worst_leaf
+from rematlab.measure.references.resized import resized
 from rematlab.measure.references.stock_layers import References, StockLayersCheck
 from rematlab.measure.references.unchanged_step import UnchangedStepCheck
+from rematlab.measure.references.whole_results import WholeResultsCheck
 from rematlab.remat.reversible import Reversing
 from rematlab.remat.schedule import Backward, SideInputs
 from rematlab.remat.stack import make_schedule
@@ -45,11 +47,11 @@ def _narrowest_dtype(step: Step) -> str:
     return max(dtypes | {"float32"}, key=TOLERANCE.__getitem__)
 
 
-def fault_in(errors: Errors, by_leaf: ByLeaf, dtype: str) -> str | None:
+def fault_in(errors: Errors, by_leaf: ByLeaf, dtype: str, rounding_error: float = 0) -> str | None:
     """What is off by more than rounding in this dtype explains, if anything is."""
     tolerance = TOLERANCE[dtype]
-    wholes = errors._asdict()
-    found = [(name, error, tolerance) for name, error in wholes.items() if error is not None]
+    wholes, limit = errors._asdict(), max(tolerance, rounding_error)
+    found = [(name, error, limit) for name, error in wholes.items() if error is not None]
     for name, leaves in by_leaf:
         if leaves:
             leaf, error = worst_leaf(leaves, NOISE[dtype])
@@ -79,12 +81,17 @@ def _shrinking(cell: Cell) -> Iterator[Cell]:
             return
 
 
-def _check_of(cell: Cell, references: References) -> Check:
-    """The cell's step, beside the reference for its kind of model."""
+def _check_of(cell: Cell, shape: Cell, references: References) -> Check:
+    """The cell's step at one of its `_shrinking` shapes, beside the reference for its model."""
     if cell.model.family != "user":
-        return StockLayersCheck(cell, references)
-    model = model_of(cell)
-    return UnchangedStepCheck(cell, model) if isinstance(model, Call) else JaxGradCheck(cell, model)
+        return StockLayersCheck(shape, references)
+    if not isinstance(model := model_of(shape), Call):
+        return JaxGradCheck(shape, model)
+    whole = model_of(cell)
+    assert isinstance(whole, Call)
+    shape = shape.replace(plan=resized(cell.plan, whole, model))
+    kind = UnchangedStepCheck if cell.plan == cell.plan.unsplit() else WholeResultsCheck
+    return kind(shape, model)
 
 
 def _reconstruction_error(step: Step) -> float:
@@ -123,7 +130,7 @@ def check_gradients(
             # A tight memory_limit shrinks the check, but never cancels one that the device can run.
             limit = capacity_bytes if shape is shapes[-1] else min(budget_bytes, capacity_bytes)
             try:
-                check = _check_of(shape, references)
+                check = _check_of(cell, shape, references)
                 if check.reference.fits(limit) and (compiled := check.compile()).fits(limit):
                     return _checked(cell, check, compiled)
             except Unchecked as reason:
@@ -132,6 +139,8 @@ def check_gradients(
                 # A user's own step, or its searched plan, may not hold at a smaller shape.
                 if shape is shapes[0]:
                     raise
+                if budget_bytes < capacity_bytes:
+                    return check_gradients(cell, capacity_bytes, capacity_bytes, references)
                 break
             except (MemoryError, RuntimeError, ValueError) as error:
                 # One rank alone may have run out, and cannot then go on without the others.
@@ -158,6 +167,6 @@ def _checked(cell: Cell, check: Check, compiled: Compiled) -> Row:
         row["warnings"] = f"gradients checked at a {row['grad_check']}"
     row["grad_check"] += check.caveat()
     # Only the first rank is sent what a user's own step reports.
-    own = fault_in(errors, check.by_leaf, _narrowest_dtype(step))
+    own = fault_in(errors, check.by_leaf, _narrowest_dtype(step), check.rounding_error)
     reason = json.loads(ranks.text_of_first(json.dumps(own)))
     return row | {"status": "wrong", "reason": reason} if reason else row

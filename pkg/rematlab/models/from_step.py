@@ -32,8 +32,8 @@ def from_step(step: Callable[..., Tree], make_args: MakeArgs) -> FromStep:
     """A train step as it is, for `my.py:name` to give to the grid and the commands.
 
     Args:
-        step: Wraps its loss function in `rematlab.checkpoint`, without a plan. If it is jitted, by
-            JAX, NNX, Equinox or rematlab, its donation and shardings are kept.
+        step: If it is jitted, by JAX, NNX, Equinox or rematlab, its donation and shardings are
+            kept. A policy recomputes only what it gives to `rematlab.checkpoint` without a plan.
         make_args: From a key and a batch size to a tuple of the step's arguments. It runs under
             `jax.jit`, and for a target it is only traced.
     """

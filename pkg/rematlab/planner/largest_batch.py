@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rematlab.analysis.compiler import Compiled, compile_traced
+from rematlab.analysis.function_step import Call
 from rematlab.cells.cell_step import Model
 from rematlab.cells.environment import budget_of, host_budget_bytes
 from rematlab.cells.steps import model_of, step_of
@@ -15,6 +16,7 @@ from rematlab.planner.planning import refuse_open_layout, search_of
 from rematlab.progress import Say, heartbeat
 from rematlab.search.loop import Search
 from rematlab.search.planned import Planned
+from rematlab.search.segments.candidates import PLAIN
 from rematlab.spec.cell import Cell
 from rematlab.spec.plan import Plan
 from rematlab.spec.units import format_bytes
@@ -125,12 +127,18 @@ def _largest_for_workload(
         cell, compiles = larger, compiles + best.compiles
 
 
-def _largest_for_function(cell: Cell, say: Say, limits: Limits) -> tuple[Cell, Planned, int]:
-    """The same for a from_step model. Its searched plans suit one batch size, so `full` is used."""
-    cell, compiles = cell.replace(plan=Plan()), 0
+def _largest_for_function(
+    cell: Cell, call: Call, say: Say, limits: Limits
+) -> tuple[Cell, Planned, int]:
+    """The same for a from_step model. Its searched plans suit one batch size, so `full` is used.
+
+    A step without `checkpoint` grows as it is. It is split only if not even the least batch fits.
+    """
+    cell, compiles = cell.replace(plan=Plan() if call.under(PLAIN).has_checkpoint else PLAIN), 0
     first = _compiled(cell)
     if _fits(cell, first):
         cell, compiles, _ = _grown(cell, None, first, say)
+        limits = replace(limits, split=False)
     best = search_of(cell, model_of(cell), say, limits).fastest(budget_of(cell))
     return cell, best, 1 + compiles
 
@@ -138,7 +146,7 @@ def _largest_for_function(cell: Cell, say: Say, limits: Limits) -> tuple[Cell, P
 def largest_batch(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> PlannedCell:
     """The largest batch that fits in one pass, and its fastest plan.
 
-    Microbatches are left out, since with them nearly any batch fits.
+    Microbatches and splits are left out, since with them nearly any batch fits.
     """
     refuse_open_layout(cell, "--max-batch")
     limits.check(cell)
@@ -147,6 +155,6 @@ def largest_batch(cell: Cell, say: Say, limits: Limits = NO_LIMITS) -> PlannedCe
     cell, best, compiles = (
         _largest_for_workload(cell, model, say, limits)
         if isinstance(model, Workload)
-        else _largest_for_function(cell, say, limits)
+        else _largest_for_function(cell, model, say, limits)
     )
     return for_cell(replace(best, compiles=compiles + best.compiles), cell, model, limits)

@@ -16,10 +16,12 @@ class Limits:
     Attributes:
         offload: Whether a plan may keep tensors or state in the host's memory.
         maxtext: Whether MaxText must be able to run the plan.
+        split: Whether a plan for a `from_step` model may have splits.
     """
 
     offload: bool = True
     maxtext: bool = False
+    split: bool = True
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
@@ -49,7 +51,11 @@ class Limits:
 
     def describe(self) -> str:
         """The limits in a few words; empty if there are none."""
-        words = {"no offloading": not self.offload, "only what MaxText can run": self.maxtext}
+        words = {
+            "no offloading": not self.offload,
+            "no splitting": not self.split,
+            "only what MaxText can run": self.maxtext,
+        }
         return ", ".join(text for text, holds in words.items() if holds)
 
 

@@ -43,8 +43,14 @@ def search_of(cell: Cell, model: Model, say: Say, limits: Limits) -> Search[Any]
     if isinstance(step, WorkloadStep):
         return Search(WorkloadSource(step, say, limits=limits), say)
     assert isinstance(step, UserStep)
-    capacity, offload = capacity_bytes(cell), limits.offload
-    source = FunctionSource(step, say, capacity, offload=offload, devices_per_host=cell.per_host)
+    source = FunctionSource(
+        step,
+        say,
+        capacity_bytes(cell),
+        split=limits.split,
+        offload=limits.offload,
+        devices_per_host=cell.per_host,
+    )
     return Search(source, say)
 
 
@@ -103,6 +109,7 @@ def plan(
     model: str | dict[str, Any] | Workload | FromStep,
     budget: str | int | None = None,
     *,
+    split: bool = True,
     offload: bool = True,
     maxtext: bool = False,
     progress: Say = _in_a_notebook,
@@ -116,6 +123,7 @@ def plan(
         model: As in a config, a Workload with a `sample_batch`, or what `from_step` returns.
         budget: Per device, such as "40GiB". By default, what JAX may use of the device, less 5%
             on an accelerator.
+        split: With False, no plan splits the tensors of a `from_step` model.
         offload: With False, no plan keeps tensors or state in the host's memory.
         maxtext: With True, only plans that MaxText can run. The result has `maxtext_flags`.
         progress: Gets a line of text at each stage. By default a notebook prints them.
@@ -131,7 +139,7 @@ def plan(
     if isinstance(model, Workload) and model.sample_batch is None:
         raise InputError("model: has no sample_batch. Add one, to give the batch's shape")
     settings |= {} if budget is None else {"memory_limit": budget}
-    limits, is_object = Limits(offload, maxtext), isinstance(model, Workload | FromStep)
+    limits, is_object = Limits(offload, maxtext, split), isinstance(model, Workload | FromStep)
     if maxtext and is_object:
         raise Unsupported("maxtext: MaxText cannot run a model that is given as an object. Name it")
     cell = one_cell("plan", "dummy" if is_object else model, AUTO.name, settings)

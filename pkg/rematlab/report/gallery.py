@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from rematlab.report import fits, growth, memory, modules, overhead, pareto, sizing
 from rematlab.report.convergence import plot_convergence
-from rematlab.report.rows import Groups, records_of, sized
+from rematlab.report.rows import Groups, is_split, records_of, sized
 from rematlab.results import files, schema
 from rematlab.results.peak import are_estimates, peak_source
 from rematlab.results.scenarios import scenario_places, scenarios
@@ -82,6 +82,8 @@ def _by_scenario(
         f"The total is {source}. Parameters, optimizer and gradients are counted, and the last "
         "part is what remains."
     )
+    if any(map(is_split, records_of(sized(summary)))):
+        caption += " That includes the gradients of a step of your own that is split."
     yield from paged("memory_parts", "Where the memory goes", caption, memory.parts_panels)
     cells = [cell for _, rows in groups for cell in rows["cell"]]
     if timeline is not None and len(curves := timeline[timeline["cell"].isin(cells)]):
@@ -92,10 +94,15 @@ def _by_scenario(
         title = "Memory over a step"
         yield from paged("timeline", title, caption, fits.timeline_panels, timeline=curves)
     if residuals is not None and len(saved := modules.with_modules(residuals, cells)):
-        groups = [(title, rows) for title, rows in groups if rows["cell"].isin(saved["cell"]).any()]
+        groups = [
+            (title, rows[[not is_split(row) for row in records_of(rows)]])
+            for title, rows in groups
+            if rows["cell"].isin(saved["cell"]).any()
+        ]
         caption = (
             "What each policy holds when the forward pass ends, counted, by the module or function "
-            "that made it. The compiler may store less. Numbered modules count as one."
+            "that made it. The compiler may store less. Numbered modules count as one. Steps "
+            "under splits or microbatches are left out."
         )
         yield from paged("modules", "Memory by module", caption, modules.module_panels, saved=saved)
 

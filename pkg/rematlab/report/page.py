@@ -144,6 +144,7 @@ def _context(summary: pd.DataFrame) -> dict[str, Any]:
         "caveats": _caveats(summary),
         "settings": [words for words in settings if words not in NO_NEWS],
         "rows": records,
+        "split": [row for row in records if row["splits"]],
         "warnings": _warnings(records),
         "failed": [row for row in records if row["status"] not in FITS or row["missing"]],
         "statuses": summary["status"].value_counts().to_dict(),

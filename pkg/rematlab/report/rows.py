@@ -3,6 +3,7 @@
 import pandas as pd
 
 from rematlab.results.schema import SUMMARY
+from rematlab.results.sizing import plan_of
 from rematlab.spec.values import Row
 
 Groups = list[tuple[str, pd.DataFrame]]
@@ -17,6 +18,11 @@ def sized(summary: pd.DataFrame) -> pd.DataFrame:
     # A table from an earlier release lacks the later columns.
     columns = list(dict.fromkeys([*summary.columns, *SUMMARY]))
     return summary[known].reset_index(drop=True).reindex(columns=columns)
+
+
+def is_split(row: Row) -> bool:
+    """Whether a row is of a step of the user's own, under splits or microbatches."""
+    return row["params"] is None and (plan := plan_of(row)) != plan.unsplit()
 
 
 def records_of(summary: pd.DataFrame) -> list[Row]:

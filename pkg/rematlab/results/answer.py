@@ -81,7 +81,7 @@ def _cost(row: Row, top: Row, cost: str) -> str:
 
 
 def _planners_plan(row: Row) -> str:
-    is_planned = row["policy"].partition(" ")[0] == "auto"
+    is_planned = row["policy"].partition(" ")[0] == "auto" or pd.notna(row.get("splits"))
     return f". The plan: {Plan.from_dict(json.loads(row['plan'])).describe()}" if is_planned else ""
 
 

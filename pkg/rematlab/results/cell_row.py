@@ -63,6 +63,7 @@ def settings_row(cell: Cell) -> Row:
         "policy": cell.plan.name,
         "per_device_batch_size": None if rest or cell.chooses_devices else per_device,
         "plan": json.dumps(cell.plan.to_dict(), ensure_ascii=False),
+        "splits": "; ".join(one.describe() for one in cell.plan.splits) or None,
         **cell.settings(),
         "devices": None if cell.chooses_devices else cell.devices,
         **{key: value for key, value in cell.model if key in schema.SUMMARY},

@@ -2,7 +2,13 @@
 
 from collections.abc import Collection
 
-from rematlab.analysis.saved_text import advice_blocks, tensor_blocks
+from rematlab.analysis.saved_text import (
+    SPLIT_NOT_COUNTED,
+    SplitAdvice,
+    advice_blocks,
+    split_blocks,
+    tensor_blocks,
+)
 from rematlab.display import Block, Table
 from rematlab.spec.cell import Cell
 from rematlab.spec.model import model_to_dict
@@ -60,7 +66,7 @@ def cell_blocks(cell: Cell, facts: Row) -> list[Block]:
         for label, key, note in _MEMORY_PARTS
         if facts.get(key) is not None
     ]
-    plan = cell.plan.describe() if cell.plan.functions else facts["plan"]
+    plan = cell.plan.describe() if cell.plan.functions or cell.plan.splits else facts["plan"]
     blocks: list[Block] = [
         f"{assumed(cell, ignored_in(facts))}\nPlan:     {plan}\n"
         f"Compiled for {facts['device_kind']} with JAX {facts['jax_version']}.",
@@ -79,12 +85,16 @@ def cell_blocks(cell: Cell, facts: Row) -> list[Block]:
         blocks += advice_blocks(
             facts["saved"], facts["by_hand"], facts.get("temp_bytes"), cell.devices
         )
+        advice = SplitAdvice(*(facts[key] for key in SplitAdvice._fields))
+        blocks += split_blocks(advice, facts.get("temp_bytes"))
+    if facts["saved"] is None:
+        blocks.append(SPLIT_NOT_COUNTED)
     columns = ("part", "name", "shape", "dtype", "count", "bytes", "memory", "source")
     for key, title in (
         ("saved", "Saved for the backward pass"),
         ("recomputed", "Recomputed (the policy none would save these)"),
     ):
-        blocks += tensor_blocks(title, facts[key], columns) if key in facts else []
+        blocks += tensor_blocks(title, facts[key], columns) if facts.get(key) is not None else []
     blocks += [f"Warning: {one}." for one in (facts["warnings"] or "").split(" | ") if one]
     for key, title in (("jaxpr", "this plan"), ("jaxpr_without_recomputation", "no recomputation")):
         blocks += [f"The step's jaxpr with {title}:\n{facts[key]}"] if key in facts else []

@@ -59,8 +59,9 @@ def _speed(facts: Row) -> str:
 
 def estimate_blocks(cell: Cell, facts: Row) -> list[Block]:
     """All that `rematlab estimate` prints."""
+    plan = cell.plan.describe() if cell.plan.splits else facts["plan"]
     blocks: list[Block] = [
-        f"{assumed(cell, ignored_in(facts))}\nPlan:     {facts['plan']}\n"
+        f"{assumed(cell, ignored_in(facts))}\nPlan:     {plan}\n"
         f"For:      {cell.model_code()}\n"
         f"Estimated for {facts['device_kind']}, without a compiler.",
         _memory(facts),

@@ -65,6 +65,7 @@ _SETTINGS = _table(
     ("target_spec", "string", "Every figure of a target that was not present, as JSON."),
     ("ignored", "string", "Settings that a user's model does not take. Their columns are null."),
     ("plan", "string", "The resolved plan, as JSON. It is a valid plan file."),
+    ("splits", "string", "The plan's splits in words, separated by `; `. Null if it has none."),
     ("maxtext_flags", "string", "For a target, the flags that run the cell in MaxText, if it can."),
     ("tokens", "int64", "To train on, as configured."),
     ("price", "double", "Of one device for an hour, as configured."),

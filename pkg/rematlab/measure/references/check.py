@@ -19,7 +19,7 @@ class Errors(NamedTuple):
     """The largest relative differences over some steps. None where nothing was compared."""
 
     gradient: float
-    loss: float
+    loss: float | None
     update: float | None = None
 
 
@@ -33,11 +33,13 @@ class Check(abc.ABC):
     Attributes:
         reference: Compiled, so that its memory is known before it runs.
         by_leaf: What `errors` found of single leaves.
+        rounding_error: The relative error that it saw rounding alone explain, if it looked.
     """
 
     step: CellStep
     reference: Compiled
     by_leaf: ByLeaf
+    rounding_error: float = 0
 
     def compile(self) -> Compiled:
         """Compile `step` for `errors`."""

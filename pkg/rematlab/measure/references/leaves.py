@@ -40,6 +40,11 @@ def differences(actual: Tree, expected: Tree) -> list[Difference]:
     ]
 
 
+def same_oddity(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where both arrays are NaN, or the same infinity."""
+    return (np.isnan(a) & np.isnan(b)) | (np.isinf(a) & (a == b))
+
+
 def by_layer(params: Tree) -> Tree:
     """A workload's tree on the host, with a list of layers in place of each stacked array."""
     return params | {"stacks": jax.tree.map(lambda x: list(np.asarray(x)), params["stacks"])}

@@ -18,12 +18,10 @@ from rematlab.analysis.compiler import Compiled, compile_traced
 from rematlab.analysis.function_step import Call, FunctionStep
 from rematlab.cells.user_step import UserStep
 from rematlab.measure.references.check import Check, Errors, Unchecked
-from rematlab.measure.references.leaves import differences
+from rematlab.measure.references.leaves import differences, same_oddity
 from rematlab.remat.cut.arguments import trace_arguments
-from rematlab.remat.cut.stored import digest_for
 from rematlab.remat.trees import as_double, relative_error
 from rematlab.spec.cell import Cell
-from rematlab.spec.plan import Plan
 from rematlab.workload import Tree
 
 Sums = dict[str, np.ndarray]
@@ -101,7 +99,7 @@ def _comparable(actual: Sums, expected: Sums) -> tuple[Sums, Sums]:
     ours, plain = {}, {}
     for key in {*actual, *expected}:
         a, b = np.broadcast_arrays(actual.get(key, 0.0), expected.get(key, 0.0))
-        counts = ~_same_oddity(a, b)
+        counts = ~same_oddity(a, b)
         ours[key], plain[key] = a[counts], b[counts]
     return ours, plain
 
@@ -113,24 +111,6 @@ def _error(actual: Sums, expected: Sums) -> float:
     return float(ranks.text_of_first(repr(float(error))))
 
 
-def _same_oddity(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (np.isnan(a) & np.isnan(b)) | (np.isinf(a) & (a == b))
-
-
-def _for_these_shapes(plan: Plan, call: Call) -> Plan:
-    """A searched plan's segments, for a check that may be at a smaller batch than the search."""
-    if not plan.functions:
-        return plan
-    graphs = call.graphs
-    known = (
-        any(one.digest == digest_for(one, graph) for one in plan.functions) for graph in graphs
-    )
-    if all(known):
-        return plan
-    pairs = zip(plan.functions, graphs, strict=False)
-    return plan.replace(functions=[one.replace(digest=digest_for(one, g)) for one, g in pairs])
-
-
 class UnchangedStepCheck(Check):
     """Both sides take one step with the same keys, so the model's randomness stays on."""
 
@@ -138,7 +118,6 @@ class UnchangedStepCheck(Check):
 
     def __init__(self, cell: Cell, call: Call) -> None:
         self._plain, self._watcher = _unchanged(call), _Watcher()
-        cell = cell.replace(plan=_for_these_shapes(cell.plan, call))
         self.step = UserStep.checked(cell, call, self._watcher)
         self.reference = self._plain.compiled
 

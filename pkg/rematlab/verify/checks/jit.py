@@ -49,7 +49,9 @@ def under_a_budget(workspace: Workspace) -> Record:
     inputs = functools.partial(_arguments, *((8192, 32) if device.is_cpu else (32768, 256)))
     plain = compile_traced(jax.jit(functools.partial(_step, _loss)).trace(*inputs()))
     budget = int(BUDGET_SHARE * plain.peak_bytes)
-    step = rematlab.jit(lambda *args: _step(rematlab.checkpoint(_loss), *args), budget=budget)
+    step = rematlab.jit(
+        lambda *args: _step(rematlab.checkpoint(_loss), *args), budget=budget, split=False
+    )
     # On arrays the search races its best plans, which a CPU's small version has no time for.
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs()]
     planned = step.plan(*(shapes if device.is_cpu else inputs()))
