@@ -37,7 +37,14 @@ def test_one_command_verifies_a_bare_machine_and_leaves_it_unchanged(tmp_path):
     subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=600)
 
     rows = {row["item"]: row for row in read_rows(out / "items.parquet")}
-    for item in ("attention/values", "gradients/full", "jit", "training", "cells/short/none"):
+    for item in (
+        "attention/values",
+        "gradients/full",
+        "jit",
+        "split",
+        "training",
+        "cells/short/none",
+    ):
         assert rows[item]["status"] == "passed"
     assert f"jax {JAX}," in rows["device"]["versions"]
     assert listing(machine) | listing(bundle) == before

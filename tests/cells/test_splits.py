@@ -111,7 +111,7 @@ def test_inspect_gives_the_plan_in_words_or_else_what_splitting_would_free(cell)
     text = str(inspect_cell(cell(PIECES)))
     assert WORDS in text and "Saved tensors are not counted" in text
     plain = inspect_cell(cell("none"))
-    assert plain.suggested_splits[0].startswith("split the 512 points of ")
+    assert "of hidden (my.py:11) into" in plain.suggested_splits[0]
     assert plain.suggested_splits[0] in str(plain)
 
 
@@ -153,6 +153,7 @@ def test_a_split_with_other_dropout_masks_is_wrong(cell, monkeypatch):
     assert check_gradients(cell(PIECES), GIB, GIB)["status"] == "wrong"
 
 
+@pytest.mark.slow
 def test_auto_splits_a_step_without_checkpoint_and_is_checked_where_the_plain_step_fits(cell):
     one = cell("auto", memory_limit=HIDDEN_BYTES)
     found = planning.fastest(one, print)
@@ -162,12 +163,18 @@ def test_auto_splits_a_step_without_checkpoint_and_is_checked_where_the_plain_st
     assert row["grad_check"].startswith("reduced shape") and "status" not in row
 
 
+def test_a_split_is_checked_at_a_smaller_batch_if_the_plain_step_does_not_fit(cell):
+    row = check_gradients(cell(PIECES, "sgd"), 2 * HIDDEN_BYTES, 2 * HIDDEN_BYTES)
+    assert row["grad_check"].startswith("reduced shape: batch_size 128") and "status" not in row
+
+
 def test_no_split_rules_splits_out(script):
     settings = {"batch_size": BATCH, "budget": HIDDEN_BYTES}
     with pytest.raises(rematlab.NothingFits, match="no splitting"):
         rematlab.plan(f"{script}:adam", split=False, **settings)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_of_a_step_without_checkpoint_is_that_of_the_plain_step(cell):
     found = largest_batch(cell("auto", memory_limit=HIDDEN_BYTES), print)
     peaks = [facts_of(cell("none", batch_size=found.batch_size + n))["peak_bytes"] for n in (0, 1)]
