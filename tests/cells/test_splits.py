@@ -99,7 +99,9 @@ def cell(script):
     return make
 
 
-@pytest.mark.parametrize(("policy", "name"), [(PIECES, "adam"), (MICROBATCHES, "wrapped")])
+@pytest.mark.parametrize(
+    ("policy", "name"), [(PIECES, "adam"), (MICROBATCHES | {"base": "none"}, "wrapped")]
+)
 def test_the_peak_falls_and_nothing_is_said_to_be_saved(cell, policy, name):
     facts, plain = (facts_of(cell(one, name)) for one in (policy, "none"))
     assert facts["temp_bytes"] < HIDDEN_BYTES < plain["temp_bytes"]
