@@ -130,6 +130,9 @@ class FunctionStep(Step):
     def under(self, plan: Plan) -> "FunctionStep":
         return self if plan == self.plan else self.call.under(plan)
 
+    def as_it_runs(self) -> contextlib.AbstractContextManager[None]:
+        return choosing(self.unsplit.choice)
+
     def runnable(self, compiled: Compiled) -> Runnable:
         return Runnable(lambda args, kwargs: self.jitted(*args, **kwargs), self.call.inputs)
 

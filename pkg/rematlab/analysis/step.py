@@ -1,6 +1,7 @@
 """The one thing that analysis, search and measuring work on: a step under a plan."""
 
 import abc
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -48,6 +49,10 @@ class Step(abc.ABC):
     def jaxpr(self) -> Jaxpr:
         """The traced step, without dead code."""
         return live(self.traced.jaxpr)
+
+    def as_it_runs(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which it is called. JAX reuses only what it has compiled in that."""
+        return contextlib.nullcontext()
 
     def argument_shardings(self) -> Sequence[jax.NamedSharding]:
         """How each input of `jaxpr` is split among the devices. It is empty if that is unknown."""

@@ -118,7 +118,8 @@ class Source(abc.ABC, Generic[AnyStep]):
     def compile(self, candidate: Candidate) -> Trial[AnyStep]:
         """Trace and compile the whole step."""
         step = self.trace(candidate)
-        return Trial(candidate, step, compile_traced(step.traced), self.host_budget_bytes)
+        with step.as_it_runs():
+            return Trial(candidate, step, compile_traced(step.traced), self.host_budget_bytes)
 
     def simpler(self, trial: Trial[AnyStep]) -> Sequence[Candidate]:
         """Plans to prefer to one that fits if they fit too, however little time they would save."""

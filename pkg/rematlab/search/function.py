@@ -115,7 +115,8 @@ def step_under(call: Call, plan: Plan, budget_bytes: int | None) -> Found:
                 f"plan {quote(plan.name)} recomputes, but the step gives no function to "
                 "rematlab.checkpoint without a plan. Wrap its loss function in that"
             )
-        compiled = compile_traced(step.traced)
+        with step.as_it_runs():
+            compiled = compile_traced(step.traced)
     compiled.runnable()
     if budget_bytes and not compiled.fits(budget_bytes):
         raise NothingFits(
