@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.extend.core import Primitive, primitives
 
-from rematlab.ir.axis_rules import AxisMap, Combine
+from rematlab.ir.axis_rules import AxisMap, Combine, with_length
 from rematlab.ir.flop_rules import Uncountable
 from rematlab.ir.flops import equation_flops
 from rematlab.ir.interpret import evaluate
@@ -52,17 +52,15 @@ def traced(example):
 
 def in_halves(equation, operands, one):
     """The equation's results, as the map says to get them from two pieces."""
-    params = dict(equation.params)
     if one.length_at:
-        name, place = one.length_at
-        params[name] = tuple(n // 2 if i == place else n for i, n in enumerate(params[name]))
+        equation = with_length(equation, one.length_at, lambda length: length // 2)
     halves = []
     for half in range(2):
         pairs = zip(operands, one.operands, strict=True)
         own = [x if axis is None else jnp.split(x, 2, axis)[half] for x, axis in pairs]
         if half and one.combine is Combine.IN_TURN:
             own[0] = halves[0][0]
-        halves.append(bind(equation.replace(params=params), own))
+        halves.append(bind(equation, own))
     return [
         COMBINED[one.combine](*pair) if axis is None else jnp.concatenate(pair, axis)
         for axis, *pair in zip(one.results, *halves, strict=True)

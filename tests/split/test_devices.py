@@ -101,3 +101,42 @@ def test_sharded_weights_keep_sharded_sums_and_the_batch_is_never_gathered():
         text = jitted.lower(*args).compile().as_text()
         assert f"[{B},{S},{D}]" not in text and f"[{B},{S},{H}]" not in text
         assert f"[4,{D},{H}]" not in jitted.lower(*args).as_text().replace("x", ",")
+
+
+def test_a_barrier_does_not_turn_the_weights_into_shares_of_a_sum():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+
+    def loss(up, x):
+        def step(x, _):
+            return jnp.tanh(x @ jax.checkpoint(jnp.sin)(up))[:, :D], None
+
+        return lax.psum(lax.scan(step, x, length=2)[0].sum(), "data")
+
+    step = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    checked(step, (normal(D, H) / 3, normal(B, D)), split("scan", (2, B // 4, H), 1, 3))
+
+
+def test_a_batch_over_two_explicit_axes_meets_a_replicated_tensor():
+    mesh, rows = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2), P(("b", "a"))
+
+    def function(x, ids):
+        h = jnp.tanh(x @ normal(D, H))
+        sums = jnp.zeros((D, H)).at[ids].add(h, out_sharding=P())
+        return sums + jnp.einsum("bd,bh->dh", x, h, out_sharding=P())
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put(normal(B, D), rows), jnp.arange(B) % D
+        jitted = checked(function, args, split("tanh", (B, H), 0, 3))
+        assert collectives(jitted, args) == (set(), {"all-reduce"})
+
+
+def test_no_piece_goes_into_a_jit_whose_shardings_cannot_divide_it():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    inner = jax.jit(jnp.sin, in_shardings=jax.NamedSharding(mesh, P(None, "data")))
+
+    def function(x):
+        h = lax.with_sharding_constraint(x @ normal(D, H), jax.NamedSharding(mesh, P("data")))
+        return inner(jnp.tanh(h)).sum(1)
+
+    x = jax.device_put(normal(B, D), jax.NamedSharding(mesh, P("data")))
+    checked(function, (x,), split("tanh", (B, H), 1, 5))

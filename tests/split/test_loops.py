@@ -227,6 +227,20 @@ def test_convolutions_and_pooling():
     assert largest_size(jitted, args) == 2 * 8 * 6 * 6
 
 
+@pytest.mark.parametrize("groups", [1, 4])
+def test_each_examples_gradient_of_a_convolution_in_groups(groups):
+    def loss(kernel, image):
+        x = lax.conv_general_dilated(image[None], kernel, (1,), "SAME", feature_group_count=groups)
+        return jnp.tanh(x).sum()
+
+    def clipped(kernel, images):
+        return jnp.tanh(jax.vmap(jax.grad(loss), (None, 0))(kernel, images)).sum(0)
+
+    args = normal(16, 4 // groups, 3), normal(7, 4, 30)
+    jitted = checked(clipped, args, split("tanh", (7, 1, 16, 30), 0, 4))
+    assert largest_size(jitted, args) == 2 * 16 * 30
+
+
 def test_a_print_stays_whole_and_runs_once():
     seen = []
 

@@ -29,24 +29,36 @@ class Combine(enum.Enum):
     IN_TURN = enum.auto()
 
 
+LengthAt = tuple[str, int | None]
+"""A parameter and the place in it, or None if the parameter is one number."""
+
+
 class AxisMap(NamedTuple):
     """One axis of an equation, along which it can be run on pieces.
 
     Cut each operand that has the axis into n equal, contiguous pieces, and run the equation on
     each. The results that have the axis are then concatenated along it. Any n will do that divides
-    the axis everywhere: only a reshape gives it two lengths.
+    the axis everywhere, and its parameter: a reshape or groups give it several lengths.
 
     Attributes:
         operands: Where each operand has the axis. None for one that every piece reads whole.
         results: Where each result has it.
         combine: For the results that lack it. None if each piece gives those whole.
-        length_at: The parameter, and the place in it, that states the axis's length.
+        length_at: The parameter that states the axis's length, or its number of groups.
     """
 
     operands: tuple[int | None, ...]
     results: tuple[int | None, ...]
     combine: Combine | None = None
-    length_at: tuple[str, int] | None = None
+    length_at: LengthAt | None = None
+
+
+def with_length(equation: JaxprEqn, at: LengthAt, shorten: Callable[[int], int]) -> JaxprEqn:
+    """The equation for a piece of an axis, whose length one of its parameters states."""
+    name, place = at
+    old = equation.params[name]
+    new = shorten(old) if place is None else (*old[:place], shorten(old[place]), *old[place + 1 :])
+    return equation.replace(params=equation.params | {name: new})
 
 
 AxisRule = Callable[[JaxprEqn], Iterable[AxisMap]]
@@ -248,7 +260,7 @@ def matmul(equation: JaxprEqn) -> Iterator[AxisMap]:
 
 
 def convolution(equation: JaxprEqn) -> Iterator[AxisMap]:
-    """The batch, the input features and the output features, unless they are in groups."""
+    """The batch, the input features and the output features. In groups, whole groups."""
     params = equation.params
     lhs, rhs, out = params["dimension_numbers"]
     if params["batch_group_count"] == 1:
@@ -257,6 +269,9 @@ def convolution(equation: JaxprEqn) -> Iterator[AxisMap]:
         yield AxisMap((lhs[1], rhs[1]), (None,), Combine.SUM)
     if params["batch_group_count"] == params["feature_group_count"] == 1:
         yield AxisMap((None, rhs[0]), (out[1],))
+    for count, grouped in ("feature_group_count", lhs[1]), ("batch_group_count", lhs[0]):
+        if params[count] > 1:
+            yield AxisMap((grouped, rhs[0]), (out[1],), length_at=(count, None))
 
 
 def attention(equation: JaxprEqn) -> Iterator[AxisMap]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -174,17 +173,13 @@ class _Builder:
         """Add a barrier on the marked operands, such as the one that a checkpoint compiles to."""
         marks = [is_tied] * len(operands) if isinstance(is_tied, bool) else is_tied
         marked = itertools.compress(operands, marks)
-        # In a `shard_map`, JAX ties only values that vary over the same mesh axes.
-        groups, after = defaultdict(list), {}
-        for one in dict.fromkeys(one for one in marked if isinstance(one.aval, ShapedArray)):
-            groups[one.aval.manual_axis_type].append(one)
-            after[one] = Tensor(one.aval, *_measures(one.aval))
-        for tied in map(tuple, groups.values()):
-            for one in tied:
-                key, traits = next(self._keys), TABLE[BARRIER]
-                node = Node(key, BARRIER, traits, equation, scope, [one], [after[one]], tied=tied)
-                node.is_fixed = not one.is_plain
-                self._nodes.append(node)
+        tied = tuple(dict.fromkeys(one for one in marked if isinstance(one.aval, ShapedArray)))
+        after = {one: Tensor(one.aval, *_measures(one.aval)) for one in tied}
+        for one in tied:
+            key, traits = next(self._keys), TABLE[BARRIER]
+            node = Node(key, BARRIER, traits, equation, scope, [one], [after[one]], tied=tied)
+            node.is_fixed = not one.is_plain
+            self._nodes.append(node)
         return [after.get(one, one) for one in operands]
 
 

@@ -1,6 +1,8 @@
 """Traces a graph that has loops over pieces."""
 
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from rematlab.ir.axis_rules import Combine
+from rematlab.ir.axis_rules import Combine, with_length
 from rematlab.split import draws
 from rematlab.split.graph import ALL_REDUCE, Body, Node, Tensor
 from rematlab.split.local_sums import LocalSums, as_unreduced, is_apart, together
@@ -17,7 +19,7 @@ from rematlab.split.pieces import Trip, on_mesh_of, over_pieces
 from rematlab.split.ports import ports_of
 from rematlab.split.shards import NO_AXES, Shards
 from rematlab.split.ways import Cut, Part, Way, counts_positions
-from rematlab.upstream.jaxprs import bind, call_anew, in_context_of
+from rematlab.upstream.jaxprs import as_type_of, bind, call_anew, in_context_of, switch_anew
 
 Parts = tuple[Part, ...]
 """What is held of a tensor in each of the running loops, from the outermost."""
@@ -27,6 +29,17 @@ Arrays = Sequence[Any]
 class _Value(NamedTuple):
     array: Any
     parts: Parts
+
+
+def _behind_barrier(arrays: Arrays) -> list[Any]:
+    """In a `shard_map`, one barrier would make each array vary over the mesh axes of them all."""
+    groups, after = defaultdict(dict), {}
+    for place, x in enumerate(arrays):
+        groups[jax.typeof(x).manual_axis_type][place] = x
+    with on_mesh_of(arrays[0]):
+        for group in groups.values():
+            after |= lax.optimization_barrier(group)
+    return [after[place] for place in range(len(arrays))]
 
 
 class _Evaluator:
@@ -68,8 +81,7 @@ class _Evaluator:
                 for pair in zip(node.operands, own, strict=False)
             ]
             if first.tied:
-                with on_mesh_of(operands[0]):
-                    arrays = iter(lax.optimization_barrier(operands))
+                arrays = iter(_behind_barrier(operands))
             else:
                 arrays = iter(self._node(first, operands, parts[0]))
             for node, own in zip(nodes, parts, strict=True):
@@ -120,19 +132,19 @@ class _Evaluator:
         def one_trip(trip: Trip) -> list[tuple[Any, Part]]:
             inner = _Evaluator(self._shards, (*self._trips, trip))
             inputs = [_Value(x, (*parts, None)) for x, parts in operands]
-            found[:] = inner.run(node.bodies[0], inputs)
+            values = inner.run(node.bodies[0], inputs)
+            found[:] = [one.parts for one in values]
             return [
                 (x, inner._cut_in(x, one, parts, depth) if type(parts[-1]) is Cut else parts[-1])
-                for one, (x, parts) in zip(node.results, found, strict=True)
+                for one, (x, parts) in zip(node.results, values, strict=True)
             ]
 
         results = []
         for place, x in enumerate(over_pieces(node.region, latest, one_trip)):
-            tensor, parts = node.results[place], found[place].parts[:depth]
+            tensor, parts = node.results[place], found[place][:depth]
             x = x if Combine.SUM in parts else together(x, tensor)
             with on_mesh_of(x):
-                x = x if x.dtype == tensor.aval.dtype else x.astype(tensor.aval.dtype)
-            results.append(_Value(x, parts))
+                results.append(_Value(as_type_of(tensor.aval, x), parts))
         return results
 
     def _equation(self, node: Node, ways: Sequence[Way | None]) -> JaxprEqn:
@@ -140,10 +152,7 @@ class _Evaluator:
         equation = node.equation
         for trip, way in zip(self._trips, ways, strict=True):
             if way and way.length_at:
-                name, place = way.length_at
-                lengths = list(equation.params[name])
-                lengths[place] = trip.shortened(lengths[place])
-                equation = equation.replace(params=equation.params | {name: tuple(lengths)})
+                equation = with_length(equation, way.length_at, trip.shortened)
         if node.scope:
             scope = node.scope + equation.source_info.name_stack
             equation = equation.replace(source_info=equation.source_info.replace(name_stack=scope))
@@ -172,6 +181,9 @@ class _Evaluator:
                         cut = self._cut_in(x, tensor, parts[place], depth)
                         operands[place] = trip.only_new(x, cut)
         is_sum = [Combine.SUM in own for own in parts]
+        if node.traits.linear_in_each and all(is_sum):
+            # Two loops each sum one factor. A product of the devices' shares is no share of it.
+            is_sum[1] = False
         return self._sums.run(
             node, lambda *x: bind(equation, x), operands, is_sum, combines=combines
         )
@@ -195,6 +207,16 @@ class _Evaluator:
         axes = range(len(node.operands[0].shape), len(tensor.shape))
         every = list(map(positions, axes))
         return draws.random_bits(operands[0], params["bit_width"], params["shape"], every)
+
+    def _where_running(
+        self, goes_on: _Value, flags: Tensor, tensor: Tensor, parts: Parts, new: Any, old: Any
+    ) -> Any:
+        """Under `vmap` a `while` has a flag for each example, and those that are done stay put."""
+        rank, first = len(flags.shape), int(is_apart(new, tensor))
+        cuts = tuple(one if isinstance(one, Cut) and one.axis < rank else None for one in parts)
+        x, axes = self._converted(goes_on, flags, cuts), range(first, first + rank)
+        sharding = jax.typeof(new).sharding
+        return lax.select(lax.broadcast_in_dim(x, new.shape, axes, out_sharding=sharding), new, old)
 
     def _control_flow(self, node: Node, operands: Arrays, parts: list[Parts]) -> Arrays:
         """Trace a loop, a branch or a call anew, around its changed bodies."""
@@ -228,15 +250,26 @@ class _Evaluator:
         operands = list(map(shared_out, operands, node.operands, parts))
         params = node.equation.params
         if node.name == "cond":
-            branches = [lambda *x, n=number: call(n, *x) for number in range(len(node.bodies))]
-            return lax.switch(operands[0], branches, *operands[1:])
+            branches = [functools.partial(call, number) for number in range(len(node.bodies))]
+            return switch_anew(node.equation, branches, operands)
         if node.name == "while":
             tested, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            return lax.while_loop(
-                lambda carry: call(0, *operands[:tested], *carry)[0],
-                lambda carry: call(1, *operands[tested:shared], *carry),
-                operands[shared:],
-            )
+
+            def goes_on(carry: Arrays) -> _Value:
+                given = enumerate([*operands[:tested], *carry])
+                return self.run(node.bodies[0], [_Value(x, inputs[0, at]) for at, x in given])[0]
+
+            def one_step(carry: Arrays) -> list[Any]:
+                new, (flags,) = call(1, *operands[tested:shared], *carry), node.bodies[0].outputs
+                if not flags.shape:
+                    return new
+                choose = functools.partial(self._where_running, goes_on(carry), flags)
+                return list(map(choose, node.results, parts[len(operands) :], new, carry))
+
+            def any_goes_on(carry: Arrays) -> jax.Array:
+                return jnp.any(goes_on(carry).array)
+
+            return lax.while_loop(any_goes_on, one_step, operands[shared:])
         if node.name != "scan":
             return call_anew(node.equation, lambda arrays: call(0, *arrays), operands)
         shared, carried = node.counts
@@ -254,4 +287,6 @@ class _Evaluator:
 
 def evaluate(graph: Body, shards: Shards, inputs: Arrays) -> list[Any]:
     """The graph's results, given its inputs."""
-    return [one.array for one in _Evaluator(shards).run(graph, [_Value(x, ()) for x in inputs])]
+    values = _Evaluator(shards).run(graph, [_Value(x, ()) for x in inputs])
+    pairs = zip(graph.outputs, values, strict=True)
+    return [as_type_of(one.aval, x) if one.is_plain else x for one, (x, _) in pairs]

@@ -58,22 +58,33 @@ class LocalSums:
 
     def __init__(self, data_axes: MeshAxes, shards: Shards) -> None:
         self._axes, self._shards, self._count = data_axes, shards, parts(data_axes)
+        self._names = shards.explicit_names(data_axes)
 
     def suits(self, tensor: Tensor) -> bool:
         """Whether each device has all of it. The shares of a sharded one would take more memory."""
-        return self._count > 1 and self._axes.isdisjoint(self._shards.of(tensor))
+        if self._count == 1 or not tensor.is_plain or tensor.aval.sharding.spec.unreduced:
+            return False
+        return self._axes.isdisjoint(self._shards.of(tensor))
 
     def apart(self, x: jax.Array, tensor: Tensor) -> jax.Array:
         """The array as shares, of which the first device has all if it was none yet."""
-        if is_apart(x, tensor):
-            return x
         with on_mesh_of(x):
-            mesh = jax.typeof(x).sharding.mesh
-            names = {axis.name for axis in self._axes}
-            named = tuple(name for name in mesh.explicit_axes if name in names)
-            spec = jax.P(named) if named else None
-            shard = lax.broadcasted_iota(jnp.int32, (self._count,), 0, out_sharding=spec)
+            if is_apart(x, tensor):
+                return self._by_device(x, 0)
+            shard = self._by_device(lax.iota(jnp.int32, self._count), 0)
             return jnp.where(along(shard == 0, 0, jnp.ndim(x) + 1), x, jnp.zeros_like(x))
+
+    def _by_device(self, x: jax.Array, axis: int) -> jax.Array:
+        """The array with a type that says that each device has one row of this axis."""
+        if not set(jax.sharding.get_abstract_mesh().explicit_axes).intersection(self._names):
+            return x
+        spec = list(jax.typeof(x).sharding.spec)
+        return jax.reshard(x, jax.P(*spec[:axis], self._names, *spec[axis + 1 :]))
+
+    def _is_divided_elsewhere(self, tensor: Tensor, axis: int | None) -> bool:
+        """Whether the devices hold different parts of another axis than this."""
+        others = (one for one in range(len(tensor.shape)) if one != axis)
+        return any(self._axes & self._shards.of_axis(tensor, one) for one in others)
 
     def _summed_axis(self, node: Node, operands: Sequence[jax.Array]) -> AxisMap | None:
         """The sharded axis that a node sums over."""
@@ -117,13 +128,20 @@ class LocalSums:
             axes = summed.operands
         elif combines or not (suits and any(map(is_apart, operands, tensors))):
             return operation(*whole)
+        if self._names and any(map(self._is_divided_elsewhere, tensors, axes)):
+            return operation(*whole)
+        if node.name == "reshard" and self._names:
+            # Under `vmap`, leaving automatic mesh axes would give every device all the shares.
+            (to,) = (one.aval for one in node.results)
+            names = self._names if set(self._names) <= set(to.sharding.mesh.explicit_axes) else None
+            with on_mesh_of(to):
+                return [jax.reshard(operands[0], jax.P(names, *to.sharding.spec))]
         mapped, in_axes = list(operands), list(axes)
         for place, (x, axis) in enumerate(zip(operands, axes, strict=True)):
             if axis is not None:
                 with on_mesh_of(x):
-                    mapped[place] = reshaped(
-                        x, axis, 1, (self._count, x.shape[axis] // self._count)
-                    )
+                    shares = reshaped(x, axis, 1, (self._count, x.shape[axis] // self._count))
+                    mapped[place] = self._by_device(shares, axis)
             elif is_sum[place] and (not combines or node.traits.accumulates):
                 mapped[place], in_axes[place] = self.apart(x, tensors[place]), 0
             else:

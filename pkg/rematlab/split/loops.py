@@ -154,6 +154,7 @@ class _Loops:
     def __init__(self, body: Body, levels: _Levels, region: Region, least_size: int) -> None:
         self._body, self._levels, self._region, self._least_size = body, levels, region, least_size
         self._position = {node: at for at, node in enumerate(body.nodes)}
+        self._made_once = self._compared_across_loops()
         self._whole = self._needed_whole()
         self.providers: dict[Tensor, Node] = {}
         # The results of each level's loops. A dict keeps their order the same in every process.
@@ -164,20 +165,29 @@ class _Loops:
         room = MAX_GROWTH * len(body.nodes)
         for level in reversed(range(max(self._stored, default=-1) + 1)):
             for nodes, results in self._connected(level):
-                loop = self._loop(nodes, results)
+                loop = self._loop(level, nodes, results)
                 self.providers |= {one: loop or body.makers[one] for one in results}
                 if (room := room - len(nodes)) < 0:
                     self.providers.clear()
                     return
 
-    def _needed_whole(self) -> set[Tensor]:
-        levels, whole = self._levels, set(self._body.outputs)
+    def _compared_across_loops(self) -> set[Tensor]:
+        """The tensors that are compared with copies that cannot be computed again with them."""
+        held, found = self._levels.held, set()
         for originals, copies in comparisons_in(self._body):
-            # If the copies cannot be computed again with an original, that is computed only once.
-            reached = {levels.held[one][1] if one in levels.held else None for one in copies}
-            whole |= {
-                one for one in originals & levels.held.keys() if reached - {levels.held[one][1]}
-            }
+            reached = {held[one][1] if one in held else None for one in copies}
+            found |= {one for one in originals & held.keys() if reached - {held[one][1]}}
+        return found
+
+    def _is_read_back(self, level: int, tensor: Tensor) -> bool:
+        """Whether a loop must read a tensor even if it computes that too, perhaps with others."""
+        levels = self._levels
+        return tensor in self._made_once and (
+            tensor in levels.cheap or levels.held[tensor][1] != level
+        )
+
+    def _needed_whole(self) -> set[Tensor]:
+        levels, whole = self._levels, {*self._body.outputs, *self._made_once}
         for node in reversed(self._body.nodes):
             way = levels.ways.get(node.key)
             if way is None or (node.results[0] in levels.cheap and whole & set(node.results)):
@@ -190,7 +200,7 @@ class _Loops:
     def _is_computed_in(self, level: int, tensor: Tensor, taken: Part) -> bool:
         """Whether a loop of this level computes an operand. If not, it is stored for the loop."""
         levels = self._levels
-        if not levels.is_direct(tensor, taken):
+        if not levels.is_direct(tensor, taken) or self._is_read_back(level, tensor):
             return False
         part, own_level = levels.held[tensor]
         if own_level == level or tensor in levels.cheap or tensor in levels.copies:
@@ -228,7 +238,7 @@ class _Loops:
             loops[root(index)][1].append(result)
         return list(loops.values())
 
-    def _loop(self, nodes: list[Node], results: list[Tensor]) -> Node | None:
+    def _loop(self, level: int, nodes: list[Node], results: list[Tensor]) -> Node | None:
         """One loop around these nodes, unless it would free nothing."""
         made, kept = {tensor for node in nodes for tensor in node.results}, set(results)
         passing = (one for one in made - kept if type(self._levels.held[one][0]) is Cut)
@@ -239,7 +249,7 @@ class _Loops:
 
         def inside(tensor: Tensor, taken: Part) -> Tensor:
             is_own = tensor in made and self._levels.is_direct(tensor, taken)
-            if is_own or tensor.constant is not None:
+            if (is_own and not self._is_read_back(level, tensor)) or tensor.constant is not None:
                 return tensor
             if tensor not in inputs:
                 # The loop may make a piece of a tensor that it also reads whole.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import lax, random
 from jax.core import ShapedArray
 from jax.interpreters.ad import zeros_like_aval
 
@@ -64,10 +64,17 @@ class Trip(NamedTuple):
         """Whether the last piece starts early, so that it ends with the axis."""
         return bool(self.region.units % self.region.piece_units)
 
+    def _index_here(self) -> jax.Array:
+        """The index on the present mesh, whose axes may be automatic where the loop's are not."""
+        own, here = jax.typeof(self.index).sharding.mesh, jax.sharding.get_abstract_mesh()
+        if own.empty or here.empty or own == here:
+            return self.index
+        return jax.reshard(self.index, jax.NamedSharding(here, jax.P()))
+
     def _start(self, unit: int) -> jax.Array:
         """Where the piece starts in a block, if a unit has so many rows."""
         length, units = self.region.piece_units, self.region.units
-        start = lax.mul(self.index, np.int32(unit * length))
+        start = lax.mul(self._index_here(), np.int32(unit * length))
         return lax.min(start, np.int32(unit * (units - length))) if self.overlaps else start
 
     def shortened(self, length: int) -> int:
@@ -88,14 +95,14 @@ class Trip(NamedTuple):
         """A piece with zeros in the rows that the trip before has summed already."""
         with on_mesh_of(x):
             span = x.shape[cut.axis] // cut.outer
-            repeated = self.index * span - self._start(span // self.region.piece_units)
+            repeated = self._index_here() * span - self._start(span // self.region.piece_units)
             is_new = lax.iota(jnp.int32, x.shape[cut.axis]) % span >= repeated
             return jnp.where(along(is_new, cut.axis, x.ndim), x, jnp.zeros_like(x))
 
     def only_once(self, x: jax.Array) -> jax.Array:
         """A whole array as a partial sum: itself in the first trip, and zeros in the others."""
         with on_mesh_of(x):
-            return jnp.where(self.index == 0, x, jnp.zeros_like(x))
+            return jnp.where(self._index_here() == 0, x, jnp.zeros_like(x))
 
     def gathered(self, total: jax.Array, x: jax.Array, part: Part) -> jax.Array:
         """A result so far, with this trip's part. A piece comes in blocks, with its sliced axis."""
@@ -109,7 +116,7 @@ class Trip(NamedTuple):
                 return total + (x if x.dtype == total.dtype else x.astype(total.dtype))
             if part is None:
                 return x
-            return lax.select(self.index == 0, x, _COMBINING[part](total, x))
+            return lax.select(self._index_here() == 0, x, _COMBINING[part](total, x))
 
 
 def _empty_result(aval: ShapedArray, part: Part, region: Region) -> jax.Array:
@@ -126,8 +133,6 @@ def _empty_result(aval: ShapedArray, part: Part, region: Region) -> jax.Array:
 
 def _not_before(operands: Sequence[Any], zeros: jax.Array) -> jax.Array:
     """The same zeros, once a loop's operands exist. A GPU would fill every loop's at once."""
-    if jnp.issubdtype(zeros.dtype, jax.dtypes.extended):
-        return zeros
     varying = jax.typeof(zeros).manual_axis_type
     alike = [x for x in operands if jax.typeof(x).manual_axis_type == varying]
     with on_mesh_of(zeros):
@@ -148,17 +153,21 @@ def over_pieces(
     """
     parts: list[Part] = []
     stored: list[Part] = []
+    # Random keys have no zeros to start from, so the loop gathers their bits.
+    generators: dict[int, Any] = {}
 
     # The results' types must be known before the loop is traced. Under `jit`, one trace does both.
     @jax.jit
     def piece(index: jax.Array) -> list[jax.Array]:
         arrays, parts[:] = map(list, zip(*one_trip(Trip(region, index)), strict=True))
         stored[:] = parts
-        for place, part in enumerate(parts):
-            if isinstance(part, Cut):
-                with on_mesh_of(arrays[place]):
+        for place, (x, part) in enumerate(zip(arrays, parts, strict=True)):
+            with on_mesh_of(x):
+                if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+                    arrays[place], generators[place] = random.key_data(x), random.key_impl(x)
+                if isinstance(part, Cut):
                     arrays[place], axis = in_blocks(arrays[place], part)
-                stored[place] = Cut(axis)
+                    stored[place] = Cut(axis)
         return arrays
 
     def step(totals: list[jax.Array], index: jax.Array) -> tuple[list[jax.Array], None]:
@@ -169,7 +178,9 @@ def over_pieces(
     empty = (_empty_result(aval, part, region) for aval, part in zip(avals, stored, strict=True))
     totals = lax.scan(step, [_not_before(operands, one) for one in empty], indices)[0]
     for place, part in enumerate(parts):
-        if isinstance(part, Cut):
-            with on_mesh_of(totals[place]):
+        with on_mesh_of(totals[place]):
+            if isinstance(part, Cut):
                 totals[place] = merged(totals[place], part)
+            if place in generators:
+                totals[place] = random.wrap_key_data(totals[place], impl=generators[place])
     return totals

@@ -10,7 +10,7 @@ from rematlab.ir.axis_rules import Combine
 from rematlab.ir.dimensions import MeshAxes, parts
 from rematlab.split.graph import Body, Node, Tensor
 from rematlab.split.ports import Port, ports_of
-from rematlab.split.shards import Shards, is_explicit
+from rematlab.split.shards import Shards
 from rematlab.split.ways import Cut, Part, Way, linear_way, way_along
 
 
@@ -64,8 +64,7 @@ class WayFinder:
         for place, (tensor, cut) in enumerate(zip(node.tensors, way.parts, strict=True)):
             if not isinstance(cut, Cut):
                 continue
-            axes = self._shards.of_axis(tensor, cut.axis)
-            if axes and is_explicit(tensor) and cut.outer % parts(axes):
+            if cut.outer % parts(self._shards.required(node, place, tensor, cut.axis)):
                 return False
             for region in self._enclosing:
                 other = region.ways[node.key].parts[place] if node.key in region.ways else None
@@ -101,6 +100,9 @@ class WayFinder:
                 spread.run()
             others = ((port, *end) for port in ports if port not in held for end in ends(port))
             new = {port: one.cuts[tensor] for port, one, tensor in others if tensor in one.cuts}
+            if node.name == "while" and (cut := spreads[0].cuts.get(node.bodies[0].outputs[0])):
+                # Under `vmap` each example has its own flag, and so its own rows of all carries.
+                new |= {port: cut for port in ports if port.outputs and port not in held}
             held |= new
         inner = {key: way for spread in spreads for key, way in spread.ways.items()}
         if not (inner and _runs_in_one_loop(node, ports, held, inner)):
@@ -188,7 +190,9 @@ def _runs_in_one_loop(
         ways.update(cut_ways)
         if not all(map(_follow_parts, node.bodies, inputs, itertools.repeat(ways))):
             return False
-        if node.name == "while" and inputs[0].get(node.bodies[0].outputs[0]) is not None:
+        flags = inputs[0].get(node.bodies[0].outputs[0]) if node.name == "while" else None
+        carried = (held.get(port) for port in ports if port.outputs)
+        if isinstance(flags, Combine) or (flags and any(part != flags for part in carried)):
             return False
         sums = {}
         for port in ports:
@@ -207,6 +211,9 @@ def _follow_parts(body: Body, held: dict[Tensor, Part], ways: dict[int, Way]) ->
     """Add what a trip holds of each tensor. False if a node needs more than that."""
     for node in body.nodes:
         given = [held.get(tensor) for tensor in node.operands]
+        if node.region:
+            # It may hold a copy of a node beside it, and both would get the same way.
+            return False
         if node.key not in ways:
             if all(part is None for part in given):
                 continue

@@ -29,6 +29,7 @@ class Shards:
     def __init__(self, graph: Body, shardings: Sequence[jax.NamedSharding | None]) -> None:
         self._shapes: dict[Tensor, Shape] = {}
         self._axes: dict[Tensor, MeshAxes] = {}
+        self._explicit_names: dict[MeshAxes, tuple[str, ...]] = {}
         if shardings:
             for tensor, sharding in zip(graph.inputs, shardings, strict=True):
                 self._place(tensor, sharding)
@@ -36,14 +37,27 @@ class Shards:
 
     def of_axis(self, tensor: Tensor, axis: int) -> MeshAxes:
         """The mesh axes that divide one axis of a tensor."""
-        return self._shapes[tensor][axis].split if tensor in self._shapes else NO_AXES
+        return self._shape(tensor)[axis].split if self._shapes else NO_AXES
+
+    def required(self, node: Node, place: int, tensor: Tensor, axis: int) -> MeshAxes:
+        """The mesh axes by which JAX insists that an axis of a node's tensor can be divided."""
+        if node.name == "jit":
+            params = node.equation.params
+            sharding = (*params["in_shardings"], *params["out_shardings"])[place]
+            if isinstance(sharding, jax.NamedSharding):
+                return placed(tensor.shape, sharding.spec, sharding.mesh)[axis].split
+        return self.of_axis(tensor, axis) if self._shapes and is_explicit(tensor) else NO_AXES
+
+    def explicit_names(self, axes: MeshAxes) -> tuple[str, ...]:
+        """The explicit ones among some mesh axes, in the order in which the step names them."""
+        return self._explicit_names.get(axes, ())
 
     def of(self, tensor: Tensor) -> MeshAxes:
         """The mesh axes that divide a tensor."""
-        if tensor not in self._shapes:
+        if not self._shapes:
             return NO_AXES
         if tensor not in self._axes:
-            self._axes[tensor] = NO_AXES.union(*(one.split for one in self._shapes[tensor]))
+            self._axes[tensor] = NO_AXES.union(*(one.split for one in self._shape(tensor)))
         return self._axes[tensor]
 
     def bytes_of(self, tensor: Tensor) -> float:
@@ -53,6 +67,11 @@ class Shards:
     def _place(self, tensor: Tensor, sharding: object) -> None:
         if isinstance(sharding, jax.NamedSharding):
             self._shapes[tensor] = placed(tensor.shape, sharding.spec, sharding.mesh)
+            for one, entry in zip(self._shapes[tensor], sharding.spec, strict=False):
+                if one.split:
+                    names = [entry] if isinstance(entry, str) else entry
+                    explicit = tuple(name for name in names if name in sharding.mesh.explicit_axes)
+                    self._explicit_names.setdefault(one.split, explicit)
 
     def _shape(self, tensor: Tensor) -> Shape:
         if tensor not in self._shapes:

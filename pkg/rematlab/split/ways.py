@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rematlab.ir.axis_rules import AxisMap, Combine
+from rematlab.ir.axis_rules import AxisMap, Combine, LengthAt
 from rematlab.ir.primitives import axis_maps
 from rematlab.split.graph import Node, Tensor
 
@@ -42,14 +42,14 @@ class Way(NamedTuple):
             counts in the first trip only.
         results: The part that it gives of each.
         units: Into how many equal parts its cuts can all be divided. With no cut, this is 0.
-        length_at: The parameter, and the place in it, that states the cut axis's length.
+        length_at: As in an AxisMap.
         inner: The ways of the nodes in its bodies, by their keys.
     """
 
     operands: tuple[Part, ...]
     results: tuple[Part, ...]
     units: int = 0
-    length_at: tuple[str, int] | None = None
+    length_at: LengthAt | None = None
     inner: Mapping[int, "Way"] = {}
 
     @property
@@ -106,19 +106,33 @@ def _after_reshape(cut: Cut, before: Sequence[int], after: Sequence[int]) -> Cut
 
 
 def _reshape_way(node: Node, place: int, cut: Cut) -> Way | None:
-    known, other = node.tensors[place], node.tensors[1 - place]
-    if not (other_cut := _after_reshape(cut, known.shape, other.shape)):
+    """A reshape may transpose its operand first, as those around a convolution under `vmap` do."""
+    operand, result = node.tensors
+    order = node.equation.params["dimensions"] or range(len(operand.shape))
+    transposed = [operand.shape[axis] for axis in order]
+    after: Cut | None
+    if place:
+        found = _after_reshape(cut, result.shape, transposed)
+        before, after = found and Cut(int(order[found.axis]), found.outer), cut
+    else:
+        moved = Cut(order.index(cut.axis), cut.outer)
+        before, after = cut, _after_reshape(moved, transposed, result.shape)
+    if not (before and after):
         return None
-    before, after = (other_cut, cut) if place else (cut, other_cut)
-    units = math.gcd(cut.span(known), other_cut.span(other))
+    units = math.gcd(before.span(operand), after.span(result))
     return Way((before,), (after,), units, ("new_sizes", after.axis))
+
+
+def _is_coarse(tensor: Tensor) -> bool:
+    """Whether it is an 8-bit float or less, so that rounding each piece's sum would show."""
+    dtype = tensor.aval.dtype
+    return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
 
 
 def way_along(node: Node, place: int, cut: Cut) -> Way | None:
     """The way for a node without bodies that has this cut at this place, if there is one."""
     if node.name == "reshape":
-        is_plain = not (node.is_fixed or node.equation.params["dimensions"])
-        return _reshape_way(node, place, cut) if is_plain else None
+        return None if node.is_fixed else _reshape_way(node, place, cut)
     for one in maps_of(node):
         if (one.operands + one.results)[place] != cut.axis:
             continue
@@ -129,8 +143,15 @@ def way_along(node: Node, place: int, cut: Cut) -> Way | None:
             operands[0] = combine if combine is Combine.SUM else None
         if None in one.results and (combine not in _COMBINED or len(one.results) > 1):
             return None
+        if combine is Combine.SUM and _is_coarse(node.results[0]):
+            return None
+        units = cut.span(node.tensors[place])
+        if one.length_at and one.length_at[1] is None:
+            units, rest = divmod(node.equation.params[one.length_at[0]], cut.outer)
+            if rest:
+                return None
         results = (combine if a is None else Cut(a, cut.outer) for a in one.results)
-        return Way(tuple(operands), tuple(results), cut.span(node.tensors[place]), one.length_at)
+        return Way(tuple(operands), tuple(results), units, one.length_at)
     return None
 
 
@@ -148,7 +169,7 @@ def linear_way(node: Node, given: Sequence[Part]) -> Way | None:
         linear = places[traits.linear]
     elif traits.linear_in_each and is_inexact and sums[0] in places[traits.linear_in_each]:
         linear = sums[:1]
-    if not set(sums) <= set(linear):
+    if not set(sums) <= set(linear) or any(map(_is_coarse, node.results)):
         return None
     operands = tuple(Combine.SUM if place in linear else None for place in places)
     return Way(operands, (Combine.SUM,) * len(node.results))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax._src.core import NamedAxisEffect, physical_aval
 from jax._src.interpreters.partial_eval import lower_jaxpr2
+from jax._src.lax.lax import _convert_element_type
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
@@ -19,6 +20,14 @@ from jax.interpreters.partial_eval import dce_jaxpr
 def stored_type(dtype: Any) -> ShapedArray:
     """The plain array that holds one element of an extended dtype, such as a random key."""
     return physical_aval(ShapedArray((), dtype))
+
+
+def as_type_of(aval: ShapedArray, x: Any) -> Any:
+    """The array with this dtype, and weakly typed only if this is."""
+    own = jax.typeof(x)
+    if (own.dtype, own.weak_type) == (aval.dtype, aval.weak_type):
+        return x
+    return _convert_element_type(x, aval.dtype, weak_type=aval.weak_type)
 
 
 def without_high_level(closed: ClosedJaxpr) -> ClosedJaxpr:
@@ -93,6 +102,18 @@ def call_anew(
         for key in ("in_shardings", "out_shardings")
     }
     return jax.jit(called, **options)(*operands)
+
+
+def switch_anew(
+    equation: JaxprEqn, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]
+) -> Sequence[Any]:
+    """Run a `cond` with other branches. One for another platform must never be lowered."""
+    index, *others = operands
+    if not (platforms := equation.params.get("branches_platforms")):
+        return jax.lax.switch(index, branches, *others)
+    pairs = zip(platforms, branches, strict=True)
+    named = {name: branch for names, branch in pairs for name in names or ["default"]}
+    return jax.lax.platform_dependent(*others, **named)
 
 
 def has_side_effect(equation: JaxprEqn) -> bool:
