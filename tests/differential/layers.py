@@ -72,6 +72,65 @@ def dropout(w, x, world):
 
 
 @layer
+def batch_statistics(w, x, world):
+    hidden = x @ w["up"]
+    return x + jnp.tanh((hidden - hidden.mean(0)) * lax.rsqrt(hidden.var(0) + 0.1)) @ w["down"]
+
+
+@layer
+def contrastive(w, x, world):
+    similarities = jnp.tanh(x @ w["up"]) @ jnp.tanh(x @ w["down"].T).T / HIDDEN
+    both_ways = jax.nn.log_softmax(similarities, 0) + jax.nn.log_softmax(similarities, 1)
+    return x * (1 + jnp.diag(both_ways)[:, None] / 20)
+
+
+@layer
+def attention(w, x, world):
+    heads = jnp.tanh(x @ w["up"]).reshape(2, -1, 4, WIDTH)
+    mixed = jax.nn.dot_product_attention(heads, heads[:, ::-1], heads, is_causal=True)
+    return x + mixed.reshape(-1, HIDDEN) @ w["down"]
+
+
+@layer
+def segment_sums(w, x, world):
+    # Some ids are out of range, and are dropped.
+    ids = jax.random.randint(world.key, x.shape[:1], 0, 12)
+    sums = jax.ops.segment_sum(jnp.tanh(x @ w["up"]), ids, 10)
+    return x + jnp.tanh(sums / 4).at[ids].get(mode="fill", fill_value=0.5) @ w["down"]
+
+
+@layer
+def largest_of_the_batch(w, x, world):
+    hidden = jnp.sin(x @ w["up"] / 9)
+    return x + jnp.tanh(hidden - hidden.max(0) + hidden.min(1, keepdims=True)) @ w["down"]
+
+
+@layer
+def running_sums(w, x, world):
+    hidden = jnp.tanh(x @ w["up"])
+    return x + jnp.sin(jnp.cumsum(hidden, 0) / 16 + jnp.cumsum(hidden, 1) / 4) @ w["down"]
+
+
+@layer
+def depthwise(w, x, world):
+    kernel, images = w["up"].reshape(HIDDEN, 1, WIDTH), x.reshape(2, -1, WIDTH).mT
+    hidden = lax.conv_general_dilated(images, kernel, (1,), "SAME", feature_group_count=WIDTH)
+    return x + jnp.tanh(hidden.mT.reshape(-1, HIDDEN)) @ w["down"]
+
+
+@layer
+def steps_by_example(w, x, world):
+    def settled(row, steps):
+        def step(carry):
+            return jnp.tanh(carry[0] @ fixed["up"]) @ fixed["down"], carry[1] + 1
+
+        return lax.while_loop(lambda carry: carry[1] < steps, step, (row, 0))[0]
+
+    fixed, rows = lax.stop_gradient((w, x))
+    return mlp(w, x + jax.vmap(settled)(rows, jnp.arange(len(x)) % 4), world)
+
+
+@layer
 def weakly_typed(w, x, world):
     return x + w["scale"] * jnp.sin(jnp.tanh(x @ w["up"])) @ w["down"]
 
