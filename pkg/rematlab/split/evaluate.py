@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +33,8 @@ class _Value(NamedTuple):
 
 def _behind_barrier(arrays: Arrays) -> list[Any]:
     """In a `shard_map`, one barrier would make each array vary over the mesh axes of them all."""
-    groups, after = defaultdict(dict), {}
+    groups: dict[Hashable, dict[int, Any]] = defaultdict(dict)
+    after: dict[int, Any] = {}
     for place, x in enumerate(arrays):
         groups[jax.typeof(x).manual_axis_type][place] = x
     with on_mesh_of(arrays[0]):
@@ -68,8 +69,10 @@ class _Evaluator:
         for _, group in itertools.groupby(body.nodes, lambda node: id(node.tied or node)):
             nodes = list(group)
             if (first := nodes[0]).region:
-                own = set(first.operands)
-                latest = (values[one].array for one in reversed(values) if one in own and one.shape)
+                waits = set(first.operands)
+                latest = (
+                    values[one].array for one in reversed(values) if one in waits and one.shape
+                )
                 given = list(map(read, first.operands))
                 results = self._loop(first, given, list(itertools.islice(latest, 1)))
                 values.update(zip(first.results, results, strict=True))
@@ -127,7 +130,8 @@ class _Evaluator:
 
     def _loop(self, node: Node, operands: Sequence[_Value], latest: Arrays) -> list[_Value]:
         assert node.region
-        depth, found = len(self._trips), []
+        depth = len(self._trips)
+        found: list[Parts] = []
 
         def one_trip(trip: Trip) -> list[tuple[Any, Part]]:
             inner = _Evaluator(self._shards, (*self._trips, trip))

@@ -92,8 +92,9 @@ class LocalSums:
             if one.combine not in (Combine.SUM, Combine.IN_TURN):
                 continue
             for x, tensor, axis in zip(operands, node.operands, one.operands, strict=True):
-                is_sharded = axis is not None and self._shards.of_axis(tensor, axis) == self._axes
-                if is_sharded and x.shape[axis] % self._count == 0:
+                if axis is None or self._shards.of_axis(tensor, axis) != self._axes:
+                    continue
+                if x.shape[axis] % self._count == 0:
                     return one
         return None
 
