@@ -58,7 +58,7 @@ def test_a_maximum_is_compared_with_the_stored_result_of_a_scan_that_runs_again(
 def test_a_split_can_end_at_a_scan_that_holds_an_earlier_loop():
     def function(x, scale):
         def step(x, _):
-            grown = jnp.sin(scale)
+            grown = jnp.sin(jnp.sort(scale))
             inner = jnp.exp(grown[:, None] * jnp.arange(H) / H).sum()
             return x * grown[:, None] + inner, None
 

@@ -106,14 +106,15 @@ def test_sharded_weights_keep_sharded_sums_and_the_batch_is_never_gathered():
 def test_a_barrier_does_not_turn_the_weights_into_shares_of_a_sum():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
 
-    def loss(up, x):
-        def step(x, _):
-            return jnp.tanh(x @ jax.checkpoint(jnp.sin)(up))[:, :D], None
+    def rollout(up, x):
+        def step(h, _):
+            row, total = lax.optimization_barrier((up[0], lax.psum(h.sum(0), "data")))
+            return jnp.sin(h), row * total
 
-        return lax.psum(lax.scan(step, x, length=2)[0].sum(), "data")
+        return lax.scan(step, jnp.tanh(x @ up), length=2)[1]
 
-    step = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
-    checked(step, (normal(D, H) / 3, normal(B, D)), split("scan", (2, B // 4, H), 1, 3))
+    step = jax.shard_map(rollout, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    checked(step, (normal(D, H) / 3, normal(B, D)), split("tanh", (B // 4, H), 0, 3))
 
 
 def test_a_batch_over_two_explicit_axes_meets_a_replicated_tensor():
