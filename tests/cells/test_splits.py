@@ -61,6 +61,19 @@ def sharded(devices):
     return model_of(optax.adam(1e-2), loss_fn, place=lambda x: jax.device_put(x, by_example))
 
 
+def time_major():
+    def make_args(key, batch_size):
+        return jax.random.normal(key, (8, 256)), jax.random.normal(key, (6, batch_size, 8))
+
+    def loss(weights, series):
+        def cell(hidden, x):
+            return jnp.tanh(hidden + x @ weights), None
+
+        return jax.lax.scan(cell, jnp.zeros((series.shape[1], 256)), series)[0].mean()
+
+    return rematlab.from_step(jax.jit(jax.grad(loss)), make_args)
+
+
 def objects():
     from flax import nnx
 
@@ -107,6 +120,11 @@ def test_the_peak_falls_and_nothing_is_said_to_be_saved(cell, policy, name):
     assert facts["temp_bytes"] < HIDDEN_BYTES < plain["temp_bytes"]
     assert facts["saved"] is None and not {"saved_bytes", "gradient_bytes"} & facts.keys()
     assert facts["model_flops"] == plain["executed_flops"] and not facts["warnings"]
+
+
+def test_microbatches_find_a_batch_that_is_not_the_first_axis(cell):
+    facts, plain = (facts_of(cell(one, "time_major")) for one in (MICROBATCHES, "none"))
+    assert facts["temp_bytes"] < plain["temp_bytes"] / 4
 
 
 def test_inspect_gives_the_plan_in_words_or_else_what_splitting_would_free(cell):

@@ -116,7 +116,9 @@ class Search(Generic[AnyStep]):
         """The fastest of the best trial's simpler forms that is likely to fit."""
         best = self.history.fitting(budget_bytes)[:1]
         forms = self.history.untried([one for trial in best for one in self.source.simpler(trial)])
-        is_likely = self.history.predict(forms).chances(budget_bytes) >= LIKELY if forms else []
+        if not forms:
+            return None
+        is_likely = self.history.predict(forms).chances(budget_bytes) >= LIKELY
         return min(itertools.compress(forms, is_likely), key=lambda one: one.step_s, default=None)
 
     def _untried(self, budget_bytes: float, under_s: float = math.inf) -> list[Candidate]:

@@ -239,7 +239,7 @@ class Plan(_Chooses):
                 return "the last layer" if rule.start == -1 else f"the last {-rule.start} layers"
             return f"layers {rule.start}:{'' if rule.stop is None else rule.stop}:{rule.every}"
 
-        parts = [one.describe() for one in (*self.splits, *self.functions)]
+        parts = [one.describe() for one in self.splits] + [one.describe() for one in self.functions]
         only_splits = self.splits and self.save == ("everything",) and not self.layers
         if self.schedule in ("layerwise", "sqrt") and not (self.functions or only_splits):
             parts.append(keeps(self))

@@ -78,13 +78,14 @@ class Program:
         return program
 
     def _with_microbatches(self, count: int | str, batch_size: int | None) -> "Program":
-        """Split along the first axis of the last argument that has one of the batch's size."""
+        """Split the last argument with an axis of the batch's size; by default its first axis."""
         arguments = reversed(self.graph.inputs[len(self.constants) :])
         read = (one for one in arguments if one.shape and one in self.graph.uses)
-        batch = next((one for one in read if batch_size in (None, one.shape[0])), None)
+        batch = next((one for one in read if not batch_size or batch_size in one.shape), None)
         if not batch:
-            raise Unsupported("microbatches: no argument has the batch as its first axis")
-        cut = Cut(0, parts(self.shards.of_axis(batch, 0)))
+            raise Unsupported("microbatches: no argument has an axis of the batch's size")
+        batch_axis = batch.shape.index(batch_size) if batch_size else 0
+        cut = Cut(batch_axis, parts(self.shards.of_axis(batch, batch_axis)))
         pieces = count if isinstance(count, int) else cut.span(batch)
         if pieces > cut.span(batch):
             raise Unsupported(
@@ -103,7 +104,7 @@ class Program:
                 return program
         raise Unsupported(
             f"microbatches: the step's work on its argument of shape {list(batch.shape)} cannot be "
-            "split along the first axis. Use the policy auto, which tries the other axes too"
+            f"split along axis {batch_axis}. Use the policy auto, which tries the other axes too"
         )
 
     @without_collecting()

@@ -216,7 +216,7 @@ def test_an_equinox_module_is_an_argument():
 @pytest.mark.parametrize(
     ("plan", "error", "message"),
     [
-        (Plan(microbatches=2), rematlab.Unsupported, "microbatches: needs the model as a Workload"),
+        (Plan(microbatches=2), rematlab.Unsupported, "microbatches: changes the whole step"),
         ("binomial", rematlab.Unsupported, "schedule binomial"),
         ("ful", rematlab.InputError, 'Did you mean "full"'),
         ("missing.yaml", rematlab.InputError, "missing.yaml"),

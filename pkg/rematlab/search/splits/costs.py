@@ -186,8 +186,8 @@ class _Walk:
                 self._costs.seconds[self._loops & ~cut] += self._times * self._costs.flops_s(node)
             # A gather reads only the rows that it gives.
             self._read(node.operands[kind is Kind.GATHER :])
-            for one in self._sources_of(node.operands[0]) if kind is Kind.GATHER else ():
-                one.last = self._at
+            for source in self._sources_of(node.operands[0]) if kind is Kind.GATHER else ():
+                source.last = self._at
             for one in node.results:
                 self._write(one)
 
