@@ -2,6 +2,8 @@
 
 import json
 
+import jax
+import jax.numpy as jnp
 import pandas as pd
 import pytest
 
@@ -127,6 +129,18 @@ def test_microbatches_find_a_batch_that_is_not_the_first_axis(cell):
     assert facts["temp_bytes"] < plain["temp_bytes"] / 4
 
 
+@pytest.mark.parametrize("last", [jax.random.PRNGKey(0), jnp.ones(4)], ids=["a key", "weights"])
+def test_microbatches_split_the_batch_whatever_argument_follows_it(last):
+    def loss(weights, points, last):
+        scale = last if last.dtype == "float32" else jax.random.uniform(last)
+        return (scale * (jnp.sin(points @ weights) @ weights.T[:, :4]) ** 2).mean()
+
+    step = rematlab.jit(jax.grad(loss), plan=rematlab.Plan(microbatches=8))
+    found = step.plan(jnp.ones((8, 256)), jnp.ones((BATCH, 8)), last)
+    assert found.peak_bytes < HIDDEN_BYTES
+    assert "recompute" not in str(found) and "rematlab.jit(train_step, plan=" in str(found)
+
+
 def test_inspect_gives_the_plan_in_words_or_else_what_splitting_would_free(cell):
     text = str(inspect_cell(cell(PIECES)))
     assert WORDS in text and "Saved tensors are not counted" in text
@@ -147,7 +161,8 @@ def test_inspect_gives_the_plan_in_words_or_else_what_splitting_would_free(cell)
 )
 def test_a_right_split_passes_though_adam_magnifies_its_rounding(cell, policy, name, devices):
     row = check_gradients(cell(policy, name, devices=devices), GIB, GIB)
-    assert "status" not in row and row["grad_error"] > 0
+    # In 16 bits, sums that are kept wider can round to the very same values.
+    assert "status" not in row and (row["grad_error"] > 0 or name == "narrow")
     assert row["grad_check"] == "full shape; by the whole step's results"
 
 

@@ -112,10 +112,20 @@ def test_what_has_an_effect_stays_whole_and_is_named():
         return kernel.sum()
 
     cause = (
-        r"kernel \(test_splits.py:\d+\), of shape \[300, 300\]\. .* debug_callback has an effect"
+        r"kernel \(test_splits.py:\d+\), of shape \[300, 300\]\. .* debug_callback .* has an effect"
     )
     with pytest.raises(rematlab.NothingFits, match=cause):
         rematlab.jit(printing, budget="100KiB").plan(normal(300, 2))
+
+
+def test_a_differentiated_minimum_along_each_axis_is_named():
+    def chamfer(x):
+        distances = jnp.exp(x @ x.T)
+        return distances.min(0).sum() + distances.min(1).sum()
+
+    cause = r"along axis 0, since reduce_min \(test_splits.py:\d+\) is differentiated"
+    with pytest.raises(rematlab.NothingFits, match=cause):
+        rematlab.jit(jax.grad(chamfer), budget="100KiB").plan(normal(300, 2))
 
 
 def test_splits_and_recomputation_are_combined_where_neither_is_enough():

@@ -115,6 +115,8 @@ def step_under(call: Call, plan: Plan, budget_bytes: int | None) -> Found:
                 f"plan {quote(plan.name)} recomputes, but the step gives no function to "
                 "rematlab.checkpoint without a plan. Wrap its loss function in that"
             )
+        if not step.has_checkpoint:
+            plan = plan.replace(save=PLAIN.save)
         with step.as_it_runs():
             compiled = compile_traced(step.traced)
     compiled.runnable()

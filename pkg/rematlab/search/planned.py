@@ -113,7 +113,7 @@ class Planned(Shown):
         }
 
     def _how_to_use(self) -> list[Block]:
-        if self.plan.splits:
+        if self.plan.splits or self.plan.microbatches != 1:
             return ['# In your program\nstep = rematlab.jit(train_step, plan="plan.yaml")']
         return ['# In your step\nrematlab.checkpoint(loss_fn, "plan.yaml")']
 

@@ -18,12 +18,11 @@ from rematlab.ir.jaxprs import Atom, bodies
 from rematlab.ir.primitives import TABLE, Kind, traits_of
 from rematlab.ir.pruning import without_dead_code
 from rematlab.ir.sizes import element_bytes
-from rematlab.split.graph import Body, Node, Tensor
+from rematlab.split.graph import EXPANSION, Body, Node, Tensor
+from rematlab.split.unused_rows import without_unused_rows
 from rematlab.upstream.jaxprs import has_side_effect, scan_counts
 
 BARRIER = "optimization_barrier"
-# A tensor that is so many times as large as what it is made from is cheaper to make than to keep.
-EXPANSION = 16
 
 
 @functools.lru_cache(maxsize=4096)
@@ -31,15 +30,20 @@ def _measures(aval: Any) -> tuple[tuple[int, ...], int, float, bool]:
     if not isinstance(aval, ShapedArray):
         return (), 0, 0, False
     on_host = aval.memory_space == jax.memory.Space.Host
-    is_plain = not on_host and aval.dtype != jax.dtypes.float0
-    return aval.shape, aval.size, 0 if on_host else aval.size * element_bytes(aval.dtype), is_plain
+    can_be_cut = not on_host and aval.dtype != jax.dtypes.float0
+    return (
+        aval.shape,
+        aval.size,
+        0 if on_host else aval.size * element_bytes(aval.dtype),
+        can_be_cut,
+    )
 
 
 def _tensor(atom: Atom, constant: Any = None) -> Tensor:
     tensor = Tensor(atom.aval, *_measures(atom.aval), constant)
     if isinstance(atom, Literal):
         tensor.constant = atom.val
-        tensor.is_zero = tensor.is_plain and not tensor.shape and not np.any(atom.val)
+        tensor.is_zero = tensor.can_be_cut and not tensor.shape and not np.any(atom.val)
     return tensor
 
 
@@ -78,7 +82,8 @@ class _Builder:
         inputs = list(map(_tensor, [*jaxpr.constvars * with_constants, *jaxpr.invars]))
         outputs = self._write(closed, inputs, new_name_stack())
         nodes, self._nodes = self._nodes, outer
-        return Body(inputs, _needed(nodes, outputs), outputs)
+        body = without_unused_rows(Body(inputs, _needed(nodes, outputs), outputs), self._keys)
+        return Body(inputs, _needed(body.nodes, outputs), outputs)
 
     def _write(self, closed: ClosedJaxpr, inputs: list[Tensor], scope: NameStack) -> list[Tensor]:
         constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=False))
@@ -113,7 +118,7 @@ class _Builder:
             return self._write(params["jaxprs"].solve, own, scope + equation.source_info.name_stack)
         results = list(map(_tensor, equation.outvars))
         node = Node(next(self._keys), name, traits, equation, scope, operands, results)
-        node.is_fixed = has_effect or not all(one.is_plain for one in node.tensors)
+        node.is_fixed = has_effect or not all(one.can_be_cut for one in node.tensors)
         node.bodies = tuple(map(self.body, _inner_jaxprs(equation)))
         if name in ("broadcast_in_dim", "convert_element_type", "pvary"):
             results[0].is_zero = operands[0].is_zero
@@ -178,7 +183,7 @@ class _Builder:
         for one in tied:
             key, traits = next(self._keys), TABLE[BARRIER]
             node = Node(key, BARRIER, traits, equation, scope, [one], [after[one]], tied=tied)
-            node.is_fixed = not one.is_plain
+            node.is_fixed = not one.can_be_cut
             self._nodes.append(node)
         return [after.get(one, one) for one in operands]
 

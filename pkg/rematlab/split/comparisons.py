@@ -41,7 +41,7 @@ def _sources(body: Body, tensor: Tensor) -> set[Tensor]:
 
 
 def _is_float(tensor: Tensor) -> bool:
-    is_computed = tensor.is_plain and tensor.constant is None and bool(tensor.size)
+    is_computed = tensor.can_be_cut and tensor.constant is None and bool(tensor.size)
     return is_computed and jnp.issubdtype(tensor.aval.dtype, jnp.inexact)
 
 
@@ -66,7 +66,10 @@ _KNOWN: weakref.WeakKeyDictionary[Body, list[Comparison]] = weakref.WeakKeyDicti
 def comparisons_in(body: Body) -> list[Comparison]:
     """Those among a body's own nodes."""
     if body not in _KNOWN:
-        named = (node for node in body.nodes if node.name in _COMPARISONS)
+        named = [node for node in body.nodes if node.name in _COMPARISONS]
+        # `x - max(x) == 0` asks the same.
+        makers = (body.makers.get(one) for node in named for one in node.operands)
+        named += [node for node in makers if node and node.name == "sub"]
         of_floats = (node for node in named if all(map(_is_float, node.operands)))
         _KNOWN[body] = list(filter(None, (_of_node(body, node) for node in of_floats)))
     return _KNOWN[body]

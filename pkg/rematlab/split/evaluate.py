@@ -12,13 +12,16 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from rematlab.ir.axis_rules import Combine, with_length
+from rematlab.ir.primitives import Kind
 from rematlab.split import draws
 from rematlab.split.graph import ALL_REDUCE, Body, Node, Tensor
-from rematlab.split.local_sums import LocalSums, as_unreduced, is_apart, together
+from rematlab.split.indexing import on_piece
+from rematlab.split.local_sums import LocalSums, added_up, as_unreduced, has_shares
 from rematlab.split.pieces import Trip, on_mesh_of, over_pieces
 from rematlab.split.ports import ports_of
 from rematlab.split.shards import NO_AXES, Shards
 from rematlab.split.ways import Cut, Part, Way, counts_positions
+from rematlab.split.wide_sums import WIDE, in_float32, is_narrow, widened
 from rematlab.upstream.jaxprs import as_type_of, bind, call_anew, in_context_of, switch_anew
 
 Parts = tuple[Part, ...]
@@ -105,11 +108,11 @@ class _Evaluator:
         """The cut at a depth, in terms of an array that the outer loops have cut already."""
         cut = parts[depth]
         assert isinstance(cut, Cut)
-        outer = cut.outer
+        blocks = cut.blocks
         for trip, other in zip(self._trips[:depth], parts, strict=False):
             if isinstance(other, Cut) and other.axis == cut.axis:
-                outer = trip.shortened(outer)
-        return Cut(cut.axis + is_apart(x, tensor), outer)
+                blocks = trip.shortened(blocks)
+        return Cut(cut.axis + has_shares(x, tensor), blocks)
 
     def _converted(self, value: _Value, tensor: Tensor, parts: Parts) -> Any:
         """Take a part of what is held whole."""
@@ -146,9 +149,11 @@ class _Evaluator:
         results = []
         for place, x in enumerate(over_pieces(node.region, latest, one_trip)):
             tensor, parts = node.results[place], found[place][:depth]
-            x = x if Combine.SUM in parts else together(x, tensor)
+            x, aval = x if Combine.SUM in parts else added_up(x, tensor), tensor.aval
+            if Combine.SUM in parts and is_narrow(aval.dtype):
+                aval = aval.update(dtype=WIDE)
             with on_mesh_of(x):
-                results.append(_Value(as_type_of(tensor.aval, x), parts))
+                results.append(_Value(as_type_of(aval, x), parts))
         return results
 
     def _equation(self, node: Node, ways: Sequence[Way | None]) -> JaxprEqn:
@@ -173,10 +178,40 @@ class _Evaluator:
         if node.name in ("iota", "random_bits") and counts_positions(node):
             with in_context_of(equation):
                 return [self._counted(node, equation, operands, parts[-1])]
+        is_read: jax.Array | None = None
+        if any(way and way.is_addressed for way in ways):
+            with in_context_of(equation):
+                equation, operands[1], is_read = self._addressed(node, equation, operands, parts[0])
         if Combine.SUM not in parts[-1]:
             return bind(equation, operands)
+        if is_read is not None and node.traits.kind is Kind.GATHER:
+            (read,) = bind(equation, operands)
+            with on_mesh_of(read):
+                return [widened(jnp.where(is_read, read, jnp.zeros_like(read)))]
+        return self._partial_sums(node, equation, operands, parts)
+
+    def _addressed(
+        self, node: Node, equation: JaxprEqn, operands: Arrays, parts: Parts
+    ) -> tuple[JaxprEqn, jax.Array, jax.Array]:
+        """As `indexing.on_piece`, for all the loops that cut an addressed axis of the table."""
+        table, indices, is_read = node.operands[0], operands[1], jnp.array(True)
+        lengths = list(table.shape)
+        for depth, (trip, way) in enumerate(zip(self._trips, self._ways(node), strict=True)):
+            if way and way.is_addressed:
+                axis, blocks = self._cut_in(operands[0], table, parts, depth)
+                axis -= has_shares(operands[0], table)
+                equation, indices, is_new = on_piece(
+                    node, equation, indices, trip, Cut(axis, blocks), lengths[axis]
+                )
+                is_read, lengths[axis] = is_read & is_new, trip.shortened(lengths[axis])
+        return equation, indices, is_read
+
+    def _partial_sums(
+        self, node: Node, equation: JaxprEqn, operands: list[Any], parts: list[Parts]
+    ) -> Arrays:
+        """Run a node that sums over pieces, or is linear in partial sums."""
         combines = False
-        for depth, (trip, way) in enumerate(zip(self._trips, ways, strict=True)):
+        for depth, (trip, way) in enumerate(zip(self._trips, self._ways(node), strict=True)):
             combines |= bool(way and way.combines)
             if way and way.combines and trip.overlaps and way.results[0] is Combine.SUM:
                 for place in range(len(operands))[node.traits.linear or slice(None)]:
@@ -188,9 +223,9 @@ class _Evaluator:
         if node.traits.linear_in_each and all(is_sum):
             # Two loops each sum one factor. A product of the devices' shares is no share of it.
             is_sum[1] = False
-        return self._sums.run(
-            node, lambda *x: bind(equation, x), operands, is_sum, combines=combines
-        )
+        with in_context_of(equation):
+            equation, wide = in_float32(node, equation, operands)
+        return self._sums.run(node, lambda *x: bind(equation, x), wide, is_sum, combines=combines)
 
     def _counted(self, node: Node, equation: JaxprEqn, operands: Arrays, parts: Parts) -> Any:
         """A piece of an `iota` or of random bits."""
@@ -216,7 +251,7 @@ class _Evaluator:
         self, goes_on: _Value, flags: Tensor, tensor: Tensor, parts: Parts, new: Any, old: Any
     ) -> Any:
         """Under `vmap` a `while` has a flag for each example, and those that are done stay put."""
-        rank, first = len(flags.shape), int(is_apart(new, tensor))
+        rank, first = len(flags.shape), int(has_shares(new, tensor))
         cuts = tuple(one if isinstance(one, Cut) and one.axis < rank else None for one in parts)
         x, axes = self._converted(goes_on, flags, cuts), range(first, first + rank)
         sharding = jax.typeof(new).sharding
@@ -237,11 +272,14 @@ class _Evaluator:
 
         def shared_out(x: Any, tensor: Tensor, own: Parts) -> Any:
             """A loop's carries, and a branch's results, must have one type however they come."""
+            if Combine.SUM in own:
+                with on_mesh_of(x):
+                    x = widened(x)
             if Combine.SUM not in own or node.name == "jit":
-                return together(x, tensor)
-            if self._sums.suits(tensor):
-                return self._sums.apart(x, tensor)
-            return as_unreduced(x, tensor, unreduced) if unreduced else together(x, tensor)
+                return added_up(x, tensor)
+            if self._sums.is_replicated(tensor):
+                return self._sums.as_shares(x, tensor)
+            return as_unreduced(x, tensor, unreduced) if unreduced else added_up(x, tensor)
 
         def call(number: int, *arrays: Any) -> list[Any]:
             body, results = node.bodies[number], []
@@ -286,11 +324,11 @@ class _Evaluator:
         first = shared + carried
         carry, ys = lax.scan(step, operands[shared:first], operands[first:], **options)
         stacked = zip(ys, node.results[carried:], strict=True)
-        return [*carry, *(y.swapaxes(0, 1) if is_apart(y, one) else y for y, one in stacked)]
+        return [*carry, *(y.swapaxes(0, 1) if has_shares(y, one) else y for y, one in stacked)]
 
 
 def evaluate(graph: Body, shards: Shards, inputs: Arrays) -> list[Any]:
     """The graph's results, given its inputs."""
     values = _Evaluator(shards).run(graph, [_Value(x, ()) for x in inputs])
     pairs = zip(graph.outputs, values, strict=True)
-    return [as_type_of(one.aval, x) if one.is_plain else x for one, (x, _) in pairs]
+    return [as_type_of(one.aval, x) if one.can_be_cut else x for one, (x, _) in pairs]

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # What JAX puts behind a gradient in a `shard_map`.
 ALL_REDUCE = "psum_invariant"
+# Beside a tensor that is so many times as large, the work on another hardly counts.
+EXPANSION = 16
 _CHEAP_KINDS = (Kind.ELEMENTWISE, Kind.VIEW, Kind.IDENTITY, Kind.COPY)
 _CHEAP_NAMES = ("iota", "random_bits", "bitcast_convert_type")
 
@@ -28,8 +30,9 @@ class Tensor:
 
     Attributes:
         size: Its number of elements.
-        is_plain: It is an array in a device's memory, and so can be cut.
+        can_be_cut: It is an array in a device's memory.
         constant: Its value, if it is a literal or an inner call closes over it.
+        is_zero: All of its elements are known to be zero.
         source_size: If it is made by cheap operations alone, as a mask is, the size of the largest
             tensor that those start from.
     """
@@ -38,7 +41,7 @@ class Tensor:
     shape: tuple[int, ...]
     size: int
     bytes: float
-    is_plain: bool
+    can_be_cut: bool
     constant: Any = None
     is_zero: bool = False
     source_size: int | None = None
@@ -52,7 +55,7 @@ class Node:
         key: Tells it from the others, and stays the same when its bodies get loops.
         equation: Has its parameters and its place in the user's code.
         scope: The name scope of the calls that it was in.
-        is_fixed: It has an effect or a tensor that is not plain, so it stays whole and in order.
+        is_fixed: It has an effect or a tensor that cannot be cut, so it stays whole and in order.
         bodies: Those of a loop, a branch, a `shard_map` or a `jit` with shardings.
         is_changed: Its bodies are no longer those of its equation.
         counts: For a scan, how many operands every step reads whole, and how many it carries.

@@ -23,31 +23,31 @@ from rematlab.split.shards import Shards
 from rematlab.split.ways import maps_of
 
 
-def is_apart(x: jax.Array, tensor: Tensor) -> bool:
+def has_shares(x: jax.Array, tensor: Tensor) -> bool:
     """Whether an array holds the devices' shares of a tensor."""
-    return tensor.is_plain and jnp.ndim(x) > len(tensor.shape)
+    return tensor.can_be_cut and jnp.ndim(x) > len(tensor.shape)
 
 
 def _unreduced(x: jax.Array, tensor: Tensor) -> frozenset[str]:
     """The axes of a `shard_map` over which an array has yet to be summed, to give a tensor."""
-    if not tensor.is_plain:
+    if not tensor.can_be_cut:
         return frozenset()
     return jax.typeof(x).manual_axis_type.varying - tensor.aval.manual_axis_type.varying
 
 
 def as_unreduced(x: jax.Array, tensor: Tensor, axes: frozenset[str]) -> jax.Array:
     """The array as shares along some axes of a `shard_map`. The first device gets what is whole."""
-    x = together(x, tensor) if _unreduced(x, tensor) - axes else x
+    x = added_up(x, tensor) if _unreduced(x, tensor) - axes else x
     for axis in sorted(axes - jax.typeof(x).manual_axis_type.varying):
         x = jnp.where(lax.axis_index(axis) == 0, x, jnp.zeros_like(x))
     return x
 
 
-def together(x: jax.Array, tensor: Tensor) -> jax.Array:
+def added_up(x: jax.Array, tensor: Tensor) -> jax.Array:
     """The array with the devices' shares added up."""
     if axes := _unreduced(x, tensor):
         x = lax.psum(x, tuple(sorted(axes)))
-    if not is_apart(x, tensor):
+    if not has_shares(x, tensor):
         return x
     with on_mesh_of(x):
         return lax.reduce_sum(x, (0,))
@@ -60,16 +60,16 @@ class LocalSums:
         self._axes, self._shards, self._count = data_axes, shards, parts(data_axes)
         self._names = shards.explicit_names(data_axes)
 
-    def suits(self, tensor: Tensor) -> bool:
+    def is_replicated(self, tensor: Tensor) -> bool:
         """Whether each device has all of it. The shares of a sharded one would take more memory."""
-        if self._count == 1 or not tensor.is_plain or tensor.aval.sharding.spec.unreduced:
+        if self._count == 1 or not tensor.can_be_cut or tensor.aval.sharding.spec.unreduced:
             return False
         return self._axes.isdisjoint(self._shards.of(tensor))
 
-    def apart(self, x: jax.Array, tensor: Tensor) -> jax.Array:
+    def as_shares(self, x: jax.Array, tensor: Tensor) -> jax.Array:
         """The array as shares, of which the first device has all if it was none yet."""
         with on_mesh_of(x):
-            if is_apart(x, tensor):
+            if has_shares(x, tensor):
                 return self._by_device(x, 0)
             shard = self._by_device(lax.iota(jnp.int32, self._count), 0)
             return jnp.where(along(shard == 0, 0, jnp.ndim(x) + 1), x, jnp.zeros_like(x))
@@ -115,19 +115,21 @@ class LocalSums:
         """
         if node.name == ALL_REDUCE:
             return operands
-        tensors, suits = node.operands, all(map(self.suits, node.results))
+        tensors, suits = node.operands, all(map(self.is_replicated, node.results))
         unreduced = frozenset().union(*map(_unreduced, operands, tensors))
         if unreduced and all(is_sum) and not combines and node.name != "pvary":
             pairs = zip(operands, tensors, strict=True)
             return operation(*(as_unreduced(x, one, unreduced) for x, one in pairs))
-        whole = (together(x, one) for x, one in zip(operands, tensors, strict=True))
+        whole = (added_up(x, one) for x, one in zip(operands, tensors, strict=True))
         axes: Sequence[int | None] = [None] * len(tensors)
-        if combines and suits and not any(map(is_apart, operands[1:], tensors[1:])):
+        if combines and suits and not any(map(has_shares, operands[1:], tensors[1:])):
             summed = self._summed_axis(node, operands)
-            if not summed or (is_apart(operands[0], tensors[0]) and summed.operands[0] is not None):
+            if not summed or (
+                has_shares(operands[0], tensors[0]) and summed.operands[0] is not None
+            ):
                 return operation(*whole)
             axes = summed.operands
-        elif combines or not (suits and any(map(is_apart, operands, tensors))):
+        elif combines or not (suits and any(map(has_shares, operands, tensors))):
             return operation(*whole)
         if self._names and any(map(self._is_divided_elsewhere, tensors, axes)):
             return operation(*whole)
@@ -144,8 +146,8 @@ class LocalSums:
                     shares = reshaped(x, axis, 1, (self._count, x.shape[axis] // self._count))
                     mapped[place] = self._by_device(shares, axis)
             elif is_sum[place] and (not combines or node.traits.accumulates):
-                mapped[place], in_axes[place] = self.apart(x, tensors[place]), 0
+                mapped[place], in_axes[place] = self.as_shares(x, tensors[place]), 0
             else:
-                mapped[place] = together(x, tensors[place])
+                mapped[place] = added_up(x, tensors[place])
         with on_mesh_of(mapped[0]):
             return jax.vmap(operation, tuple(in_axes))(*mapped)

@@ -43,14 +43,14 @@ def reshaped(x: jax.Array, axis: int, count: int, sizes: Sequence[int]) -> jax.A
 
 def in_blocks(x: jax.Array, cut: Cut) -> tuple[jax.Array, int]:
     """The array with an axis of its own for the cut's blocks, and the axis that is to be sliced."""
-    if cut.outer == 1:
+    if cut.blocks == 1:
         return x, cut.axis
-    return reshaped(x, cut.axis, 1, (cut.outer, x.shape[cut.axis] // cut.outer)), cut.axis + 1
+    return reshaped(x, cut.axis, 1, (cut.blocks, x.shape[cut.axis] // cut.blocks)), cut.axis + 1
 
 
 def merged(x: jax.Array, cut: Cut) -> jax.Array:
     """The inverse of `in_blocks`."""
-    return x if cut.outer == 1 else reshaped(x, cut.axis, 2, (cut.outer * x.shape[cut.axis + 1],))
+    return x if cut.blocks == 1 else reshaped(x, cut.axis, 2, (cut.blocks * x.shape[cut.axis + 1],))
 
 
 class Trip(NamedTuple):
@@ -94,17 +94,30 @@ class Trip(NamedTuple):
     def only_new(self, x: jax.Array, cut: Cut) -> jax.Array:
         """A piece with zeros in the rows that the trip before has summed already."""
         with on_mesh_of(x):
-            span = x.shape[cut.axis] // cut.outer
+            span = x.shape[cut.axis] // cut.blocks
             repeated = self._index_here() * span - self._start(span // self.region.piece_units)
             is_new = lax.iota(jnp.int32, x.shape[cut.axis]) % span >= repeated
             return jnp.where(along(is_new, cut.axis, x.ndim), x, jnp.zeros_like(x))
+
+    def located(self, rows: jax.Array, span: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Where rows of an axis are in this piece; whether they are; and whether in no earlier one.
+
+        Args:
+            span: The length of one of the axis's blocks.
+        """
+        with on_mesh_of(rows):
+            length, start = self.shortened(span), self._start(span // self.region.units)
+            block, offset = jnp.divmod(rows, span)
+            is_here = (start <= offset) & (offset < start + length)
+            is_new = is_here & (self._index_here() * length <= offset)
+            return block * length + offset - start, is_here, is_new
 
     def only_once(self, x: jax.Array) -> jax.Array:
         """A whole array as a partial sum: itself in the first trip, and zeros in the others."""
         with on_mesh_of(x):
             return jnp.where(self._index_here() == 0, x, jnp.zeros_like(x))
 
-    def gathered(self, total: jax.Array, x: jax.Array, part: Part) -> jax.Array:
+    def accumulated(self, total: jax.Array, x: jax.Array, part: Part) -> jax.Array:
         """A result so far, with this trip's part. A piece comes in blocks, with its sliced axis."""
         with on_mesh_of(x):
             if isinstance(part, Cut):
@@ -142,13 +155,13 @@ def _not_before(operands: Sequence[Any], zeros: jax.Array) -> jax.Array:
 
 def over_pieces(
     region: Region,
-    operands: Sequence[Any],
+    waits_for: Sequence[Any],
     one_trip: Callable[[Trip], Sequence[tuple[jax.Array, Part]]],
 ) -> list[jax.Array]:
     """Run a loop, and return its whole results. Sums are returned in the dtype they were kept in.
 
     Args:
-        operands: The last arrays that the loop has to wait for.
+        waits_for: The last arrays that the loop has to wait for.
         one_trip: Gives a part of each result, and says which.
     """
     parts: list[Part] = []
@@ -171,12 +184,12 @@ def over_pieces(
         return arrays
 
     def step(totals: list[jax.Array], index: jax.Array) -> tuple[list[jax.Array], None]:
-        return list(map(Trip(region, index).gathered, totals, piece(index), stored)), None
+        return list(map(Trip(region, index).accumulated, totals, piece(index), stored)), None
 
     indices = lax.iota(jnp.int32, region.trips)
     avals = piece.trace(lax.index_in_dim(indices, 0, keepdims=False)).jaxpr.out_avals
     empty = (_empty_result(aval, part, region) for aval, part in zip(avals, stored, strict=True))
-    totals = lax.scan(step, [_not_before(operands, one) for one in empty], indices)[0]
+    totals = lax.scan(step, [_not_before(waits_for, one) for one in empty], indices)[0]
     for place, part in enumerate(parts):
         with on_mesh_of(totals[place]):
             if isinstance(part, Cut):

@@ -1,7 +1,7 @@
 """A step that can be split, and a plan's splits applied to it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from rematlab.spec.errors import OtherFunction, Unsupported, quote
 from rematlab.spec.plan import Plan, Split
 from rematlab.split.building import graph_of
 from rematlab.split.evaluate import evaluate
-from rematlab.split.graph import Body
+from rematlab.split.graph import Body, Tensor
 from rematlab.split.loops import with_loops
 from rematlab.split.regions import Region, Spread, WayFinder
 from rematlab.split.shards import Shards
@@ -77,15 +77,32 @@ class Program:
         assert program
         return program
 
+    def _batch_axes(self, batch_size: int | None) -> Iterator[tuple[Tensor, Cut]]:
+        """The axes of arguments that could be the batch's, from the last argument on."""
+        returned = {one.shape for one in self.graph.outputs}
+        read = [one for one in self.graph.inputs[len(self.constants) :] if one in self.graph.uses]
+        axes = [
+            (tensor, Cut(axis, parts(self.shards.of_axis(tensor, axis))))
+            for tensor in reversed(read)
+            for axis, size in enumerate(tensor.shape)
+            if (size == batch_size if batch_size else axis == 0)
+        ]
+        # Weights and other state have a result of their own shape.
+        yield from [one for one in axes if one[0].shape not in returned] or axes
+
     def _with_microbatches(self, count: int | str, batch_size: int | None) -> "Program":
-        """Split the last argument with an axis of the batch's size; by default its first axis."""
-        arguments = reversed(self.graph.inputs[len(self.constants) :])
-        read = (one for one in arguments if one.shape and one in self.graph.uses)
-        batch = next((one for one in read if not batch_size or batch_size in one.shape), None)
-        if not batch:
+        """Split the batch: of the axes that could be it, the one that runs through most memory."""
+        least = count if isinstance(count, int) else 1
+        reaches: list[tuple[int, Tensor, Cut, Spread]] = []
+        for batch, cut in self._batch_axes(batch_size):
+            if not any(spread.cuts.get(batch) == cut for *_, spread in reaches):
+                spread = Spread(self.graph, WayFinder(min(least, cut.span(batch)), self.shards, ()))
+                spread.add(batch, cut)
+                spread.run()
+                reaches.append((sum(one.size for one in spread.cuts), batch, cut, spread))
+        if not reaches:
             raise Unsupported("microbatches: no argument has an axis of the batch's size")
-        batch_axis = batch.shape.index(batch_size) if batch_size else 0
-        cut = Cut(batch_axis, parts(self.shards.of_axis(batch, batch_axis)))
+        _, batch, cut, spread = max(reaches, key=lambda one: one[0])
         pieces = count if isinstance(count, int) else cut.span(batch)
         if pieces > cut.span(batch):
             raise Unsupported(
@@ -93,9 +110,6 @@ class Program:
             )
         if pieces == 1:
             return self
-        spread = Spread(self.graph, WayFinder(pieces, self.shards, ()))
-        spread.add(batch, cut)
-        spread.run()
         made = (one for node in self.graph.nodes for one in node.results if one in spread.cuts)
         if seed := max(made, key=lambda one: one.size, default=None):
             operation, axis = self.graph.makers[seed].name, spread.cuts[seed].axis
@@ -104,7 +118,7 @@ class Program:
                 return program
         raise Unsupported(
             f"microbatches: the step's work on its argument of shape {list(batch.shape)} cannot be "
-            f"split along axis {batch_axis}. Use the policy auto, which tries the other axes too"
+            f"split along axis {cut.axis}. Use the policy auto, which tries other splits too"
         )
 
     @without_collecting()

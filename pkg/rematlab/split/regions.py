@@ -64,12 +64,12 @@ class WayFinder:
         for place, (tensor, cut) in enumerate(zip(node.tensors, way.parts, strict=True)):
             if not isinstance(cut, Cut):
                 continue
-            if cut.outer % parts(self._shards.required(node, place, tensor, cut.axis)):
+            if cut.blocks % parts(self._shards.required(node, place, tensor, cut.axis)):
                 return False
             for region in self._enclosing:
                 other = region.ways[node.key].parts[place] if node.key in region.ways else None
                 is_same_axis = isinstance(other, Cut) and other.axis == cut.axis
-                if is_same_axis and cut.outer % (other.outer * region.units):  # type: ignore[union-attr]
+                if is_same_axis and cut.blocks % (other.blocks * region.units):  # type: ignore[union-attr]
                     return False
         return True
 

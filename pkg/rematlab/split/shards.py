@@ -15,7 +15,7 @@ NO_AXES: MeshAxes = frozenset()
 
 def is_explicit(tensor: Tensor) -> bool:
     """Whether its type says how it is sharded."""
-    return tensor.is_plain and bool(tensor.aval.sharding.mesh.explicit_axes)
+    return tensor.can_be_cut and bool(tensor.aval.sharding.mesh.explicit_axes)
 
 
 class Shards:

@@ -10,24 +10,25 @@ import jax
 import jax.numpy as jnp
 
 from rematlab.ir.axis_rules import AxisMap, Combine, LengthAt
-from rematlab.ir.primitives import axis_maps
+from rematlab.ir.primitives import Kind, axis_maps
 from rematlab.split.graph import Node, Tensor
+from rematlab.split.indexing import addressed_axes
 
 
 class Cut(NamedTuple):
     """Where a tensor is cut into pieces.
 
-    The axis is taken as `outer` equal blocks, and a piece has the same slice of each. So if devices
+    The axis is taken as some equal `blocks`, and a piece has the same slice of each. So if devices
     share the axis, each cuts its own rows. And if a reshape has merged the batch with the sequence,
     the sequence can still be cut.
     """
 
     axis: int
-    outer: int = 1
+    blocks: int = 1
 
     def span(self, tensor: Tensor) -> int:
         """The length of one block."""
-        return tensor.shape[self.axis] // self.outer
+        return tensor.shape[self.axis] // self.blocks
 
 
 Part = Cut | Combine | None
@@ -44,6 +45,7 @@ class Way(NamedTuple):
         units: Into how many equal parts its cuts can all be divided. With no cut, this is 0.
         length_at: As in an AxisMap.
         inner: The ways of the nodes in its bodies, by their keys.
+        is_addressed: It is a gather or a scatter whose indices address the cut axis of its table.
     """
 
     operands: tuple[Part, ...]
@@ -51,6 +53,7 @@ class Way(NamedTuple):
     units: int = 0
     length_at: LengthAt | None = None
     inner: Mapping[int, "Way"] = {}
+    is_addressed: bool = False
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -97,7 +100,7 @@ def maps_of(node: Node) -> list[AxisMap]:
 
 def _after_reshape(cut: Cut, before: Sequence[int], after: Sequence[int]) -> Cut | None:
     """The cut that starts at the same stride of the flattened array, if there is one."""
-    blocks = math.prod(before[: cut.axis]) * cut.outer
+    blocks = math.prod(before[: cut.axis]) * cut.blocks
     strides = itertools.pairwise(itertools.accumulate(after, operator.mul, initial=1))
     for axis, (start, stop) in enumerate(strides):
         if start <= blocks < stop and blocks % start == 0 and stop % blocks == 0:
@@ -113,9 +116,9 @@ def _reshape_way(node: Node, place: int, cut: Cut) -> Way | None:
     after: Cut | None
     if place:
         found = _after_reshape(cut, result.shape, transposed)
-        before, after = found and Cut(int(order[found.axis]), found.outer), cut
+        before, after = found and Cut(int(order[found.axis]), found.blocks), cut
     else:
-        moved = Cut(order.index(cut.axis), cut.outer)
+        moved = Cut(order.index(cut.axis), cut.blocks)
         before, after = cut, _after_reshape(moved, transposed, result.shape)
     if not (before and after):
         return None
@@ -129,6 +132,18 @@ def _is_coarse(tensor: Tensor) -> bool:
     return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
 
 
+def _addressed_way(node: Node, place: int, cut: Cut) -> Way | None:
+    """Each trip writes the elements of its own piece, or reads those and zeros for the others."""
+    if cut.axis not in addressed_axes(node):
+        return None
+    table, is_write = node.operands[0], node.traits.kind is Kind.SCATTER
+    can_add = jnp.issubdtype(table.aval.dtype, jnp.number) and not _is_coarse(table)
+    if not (place in (0, len(node.operands)) if is_write else place == 0 and can_add):
+        return None
+    operands = (cut, *[None] * (len(node.operands) - 1))
+    return Way(operands, (cut if is_write else Combine.SUM,), cut.span(table), is_addressed=True)
+
+
 def way_along(node: Node, place: int, cut: Cut) -> Way | None:
     """The way for a node without bodies that has this cut at this place, if there is one."""
     if node.name == "reshape":
@@ -136,7 +151,7 @@ def way_along(node: Node, place: int, cut: Cut) -> Way | None:
     for one in maps_of(node):
         if (one.operands + one.results)[place] != cut.axis:
             continue
-        operands: list[Part] = [None if a is None else Cut(a, cut.outer) for a in one.operands]
+        operands: list[Part] = [None if a is None else Cut(a, cut.blocks) for a in one.operands]
         combine = one.combine
         if combine is Combine.IN_TURN:
             combine = node.traits.accumulates
@@ -147,12 +162,12 @@ def way_along(node: Node, place: int, cut: Cut) -> Way | None:
             return None
         units = cut.span(node.tensors[place])
         if one.length_at and one.length_at[1] is None:
-            units, rest = divmod(node.equation.params[one.length_at[0]], cut.outer)
+            units, rest = divmod(node.equation.params[one.length_at[0]], cut.blocks)
             if rest:
                 return None
-        results = (combine if a is None else Cut(a, cut.outer) for a in one.results)
+        results = (combine if a is None else Cut(a, cut.blocks) for a in one.results)
         return Way(tuple(operands), tuple(results), units, one.length_at)
-    return None
+    return _addressed_way(node, place, cut)
 
 
 def linear_way(node: Node, given: Sequence[Part]) -> Way | None:

@@ -12,12 +12,15 @@ from rematlab.progress import Say, heartbeat
 from rematlab.runtime.collector import without_collecting
 from rematlab.search.candidates import Candidate, Trial
 from rematlab.search.history import LIKELY, History
-from rematlab.search.loop import MIN_GAIN
+from rematlab.search.loop import MIN_GAIN, RACE_WITHIN
 from rematlab.search.segments.candidates import PLAIN, SegmentSource, Traits
-from rematlab.search.splits.names import Names, name_of_result
+from rematlab.search.splits.names import Names, name_of_result, place_of
 from rematlab.search.splits.space import SplitSpace, Splitting
 from rematlab.spec.errors import Unsupported
 from rematlab.spec.plan import Plan
+from rematlab.split.comparisons import comparisons_in
+from rematlab.split.graph import Body, Tensor
+from rematlab.split.ways import Cut, way_along
 
 # Going through so many nodes takes about half a second. The longer that has taken, the more a plan
 # may add to the step's time and still end the search; but never more than this share.
@@ -143,7 +146,10 @@ class FunctionSource(SegmentSource):
                 continue
             done = 0
             while True:
-                for front in base.fronts[done:]:
+                for front, splitting in zip(
+                    base.fronts[done:], base.splittings[done:], strict=True
+                ):
+                    front = _worth_their_splits(front, splitting, history.fitting(budget_bytes))
                     found += (own := _fewest_pieces(front, budget_bytes, history))
                     best_s = min(best_s, _best_s(own, budget_bytes, history))
                 done, under_s = len(base.fronts), best_s / (1 + MIN_GAIN)
@@ -168,21 +174,36 @@ class FunctionSource(SegmentSource):
             pairs = zip(base.fronts, base.splittings, strict=True)
             splitting = next((one for front, one in pairs if least.candidate in front), None)
             if splitting or least.candidate == base.candidate:
-                return _holder_text(splitting or base.space.plain)
+                return _holder_text(splitting or base.space.plain, base.space.plain.program.graph)
         return ""
 
 
-def _holder_text(splitting: Splitting) -> str:
+def _obstacles(graph: Body, tensor: Tensor) -> Iterator[str]:
+    """What keeps the tensors of this one's shape whole, along each axis that has an obstacle."""
+    bodies = [graph, *(body for node in graph.every_node() for body in node.bodies)]
+    nodes = (node for body in bodies for node in body.nodes if not node.bodies)
+    uses = [(n, at) for n in nodes for at, one in enumerate(n.tensors) if one.shape == tensor.shape]
+    compared = {copy for body in bodies for one in comparisons_in(body) for copy in one.copies}
+    for axis in (axis for axis, size in enumerate(tensor.shape) if size > 1):
+        for node, place in uses:
+            if node.is_fixed:
+                reason = "has an effect"
+            elif not (way := way_along(node, place, Cut(axis))):
+                reason = "has no rule for splitting it"
+            elif way.combines and node.results[0] in compared:
+                reason = "is differentiated, or compared with them"
+            else:
+                continue
+            yield f"along axis {axis}, since {node.name}{place_of(node)} {reason}"
+            break
+
+
+def _holder_text(splitting: Splitting, unsplit: Body) -> str:
     for body, tensor, _ in splitting.at_peak()[:1]:
         name = name_of_result(body.origin(tensor))
         text = f"The largest temporaries are like {name}, of shape {list(tensor.shape)}"
-        for node in body.nodes:
-            if node.bodies or all(one.shape != tensor.shape for one in node.tensors):
-                continue
-            if node.is_fixed or not node.traits.axes:
-                reason = "has an effect" if node.is_fixed else "has no rule for splitting"
-                return f"{text}. They stay whole, since {node.name} {reason}"
-        return text
+        reasons = "; and ".join(_obstacles(unsplit, tensor))
+        return f"{text}. They stay whole {reasons}" if reasons else text
     return ""
 
 
@@ -195,6 +216,15 @@ def _best_s(
         chances = history.predict(untried).chances(budget_bytes)
         seconds += [one.step_s for one, p in zip(untried, chances, strict=True) if p >= LIKELY]
     return min(seconds, default=math.inf)
+
+
+def _worth_their_splits(
+    front: list[Candidate], splitting: Splitting, fitting: Sequence[Trial[FunctionStep]]
+) -> list[Candidate]:
+    """Those that no split plan beats which fits, has fewer splits, and is about as fast."""
+    simpler = (one for one in fitting if 0 < len(one.plan.splits) < len(splitting.outline))
+    limit_s = min((one.candidate.step_s for one in simpler), default=math.inf) / (1 + RACE_WITHIN)
+    return [one for one in front if one.step_s < limit_s]
 
 
 def _fewest_pieces(

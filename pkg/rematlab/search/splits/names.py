@@ -16,7 +16,7 @@ _PLURAL = re.compile(r"(?!(bias|params|weights|args|axis)$)[a-z]{2,}[^s]s")
 
 
 def _variable(frames: Sequence[Frame]) -> tuple[str, Frame]:
-    """The variable that the innermost frame is about to assign, or else its function."""
+    """The variable that the innermost frame is about to assign, or else its function's work."""
     frame = frames[-1]
     later = (one for one in dis.get_instructions(frame.code) if one.offset > frame.offset)
     for count, one in enumerate(one for one in later if one.opname != "CALL" or one.arg):
@@ -26,17 +26,30 @@ def _variable(frames: Sequence[Frame]) -> tuple[str, Frame]:
             return _variable(frames[:-1])
         if one.opname.startswith(("RETURN", "POP_TOP", "UNPACK", "STORE")):
             break
-    return name_of(frame.code), frame
+    return f"a tensor in {name_of(frame.code)}", frame
+
+
+def _location(frame: Frame) -> str:
+    code, offset = frame
+    line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
+    return f" ({Path(code.co_filename).name}:{line})"
+
+
+def _users_frames(node: Node) -> list[Frame]:
+    return [frame for frame in frames_of(node.equation) if frame.is_users]
+
+
+def place_of(node: Node) -> str:
+    """Where the user's code has a node, such as " (model.py:41)"; or nothing."""
+    return "".join(map(_location, _users_frames(node)[-1:]))
 
 
 def name_of_result(node: Node) -> str:
     """What the user calls a node's result and where, such as "logits (model.py:41)"."""
-    frames = [frame for frame in frames_of(node.equation) if frame.is_users]
-    if not frames:
-        return f"{node.name} {list(node.results[0].shape)}"
-    name, (code, offset) = _variable(frames)
-    line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
-    return f"{name} ({Path(code.co_filename).name}:{line})"
+    if not (frames := _users_frames(node)):
+        return f"the result of {node.name}"
+    name, frame = _variable(frames)
+    return name + _location(frame)
 
 
 class Names:
