@@ -27,7 +27,7 @@ _SOURCES = {name: stage.sources for name, stage in STAGES.items()} | {
     "scoreboard": ("report/scoreboard.py", "report/canvas.py"),
     "report": (
         "report/*.*",
-        *(f"results/{name}.py" for name in ("answer", "cost", "peak", "ranking")),
+        *(f"results/{name}.py" for name in ("answer", "cost", "peak", "ranking", "scaling")),
         "analysis/modules.py",
         *("results/scenarios.py", "results/sizing.py", "results/stats.py"),
         "spec/units.py",

@@ -17,16 +17,19 @@ FILTERED = "filtered"
 
 SUMMARY = "summary.parquet"
 CSV = "summary.csv"
+LATEX = "table.tex"
+MARKDOWN = "table.md"
 TABLES = (*(f"{name}.parquet" for name in schema.TABLES), CSV)
 PAGE = "report.html"
 SCOREBOARD = "scoreboard"
 SCOREBOARD_FILES = ("scores.parquet", "scoreboard.png")
 FIGURE_FORMATS = ("png", "svg", "pdf")
+# The most files that one figure is split into.
+MAX_PAGES = 9
 # A figure's file, without its suffix.
 FIGURE_NAME = re.compile(
-    "(fits|frontier|pareto|memory_parts|timeline|modules)(_2)?|overhead|predicted_memory|convergence"
-    "|cost|time_parts"
-    f"|growth_({'|'.join(schema.SUMMARY)})"
+    "(scaling|fits|frontier|pareto|memory_parts|timeline|modules|overhead|cost|time_parts"
+    f"|growth_({'|'.join(schema.SUMMARY)}))(_[2-{MAX_PAGES}])?|predicted_memory|convergence"
 )
 
 MANIFEST = "manifest.json"
