@@ -3,21 +3,16 @@
 # A built-in name such as vit_t, hf:openai-community/gpt2, my_model.py:workload, or an override.
 # These two are half as wide as vit_t, so that a CPU takes many steps in a few seconds.
 models:
-  - {name: shallow, base: vit_t, layers: 6, width: 96, mlp: 384}
-  - {name: deep, base: vit_t, layers: 12, width: 96, mlp: 384}
+  - {name: shallow, base: vit_t, layers: 4, width: 96, mlp: 384}
+  - {name: deep, base: vit_t, layers: 8, width: 96, mlp: 384}
 
 # A built-in name, a plan file, or a plan such as {name: mine, save: [qkv, context]}.
-policies:
-  - none
-  - full
-  - dots_with_no_batch_dims
-  - mid_attention
-  - save_qkv_proj
-  - sqrt
-  - fused_update
-  - {name: microbatches, base: none, microbatches: 2}
+# These keep everything; recompute each layer; and also update each layer as its gradient is ready.
+policies: [none, full, fused_update]
 
-devices: 1                  # real GPUs or TPUs if there are any, otherwise virtual CPU devices
+# Real GPUs or TPUs if there are any, otherwise virtual CPU devices.
+# A count that is marked `if available` is left out on a host with fewer accelerators.
+devices: [1, 2 if available]
 devices_per_host: null      # null is what the target has, or all devices
 batch_size: null            # global; null is 8, or 64 for the model mlp
 per_device_batch_size: null # if set, it wins over batch_size

@@ -1,14 +1,16 @@
+import os
 import shutil
 
 import pytest
 
+from rematlab import InputError
 from rematlab.flow import fingerprint
 from rematlab.flow.grid import Grid
 from rematlab.flow.needs import WHOLE_HOST, Cluster, Host
 from rematlab.flow.repair import prepare
 from rematlab.results.store import write_record
 from rematlab.spec.config import Options, Source, load_config
-from tests.helpers import ROOT, cell
+from tests.helpers import ROOT, cell, rematlab
 
 
 def grid_of(**values):
@@ -130,6 +132,35 @@ def test_an_interrupted_cell_is_tried_again_when_asked(tmp_path, cause, options,
     )
 
 
-def test_the_default_grids_need_one_device():
+def test_the_default_grids_run_on_one_device():
     for source in (Source.file(ROOT / "config.yaml"), Source("no keys", {})):
-        assert {one.devices for one in load_config([source]).cells} == {1}
+        assert {one.devices for one in load_config([source], available=1).cells} == {1}
+
+
+@pytest.mark.parametrize(
+    ("values", "available", "counts", "left_out"),
+    [
+        ({}, None, {1, 2}, ()),
+        ({}, 2, {1, 2}, ()),
+        ({}, 1, {1}, (2,)),
+        ({"devices": [1, 2]}, 1, {1, 2}, ()),
+        ({"devices": [2, "4 If Available", "8 if available"]}, 4, {2, 4}, (8,)),
+        ({"target": "h100"}, 1, {1, 2}, ()),
+        ({"policies": {"name": "mine", "layout": {"devices": 2}}}, 1, {2}, ()),
+    ],
+)
+def test_only_a_count_marked_if_available_is_left_out(values, available, counts, left_out):
+    config = load_config([Source.file(ROOT / "config.yaml"), Source("mine", values)], available)
+    assert ({one.devices for one in config.cells}, config.left_out) == (counts, left_out)
+
+
+def test_a_grid_of_which_nothing_is_available_is_refused():
+    with pytest.raises(InputError, match="mine: devices: this host has none of these counts"):
+        load_config([Source("mine", {"devices": "2 if available"})], available=1)
+
+
+@pytest.mark.slow
+def test_a_host_with_one_gpu_says_that_it_leaves_the_second_count_out(tmp_path):
+    one_gpu = os.environ | {"JAX_PLATFORMS": "cuda", "CUDA_VISIBLE_DEVICES": "0"}
+    done = rematlab("run", ROOT / "config.yaml", "-o", tmp_path, "--", "-n", env=one_gpu)
+    assert "The cells with 2 devices are left out" in done.stderr

@@ -107,6 +107,19 @@ def test_the_users_platforms_stand_though_we_find_no_device(machine, platforms):
     assert host.has_nvidia_gpu() == ("cuda" in platforms)
 
 
+def test_accelerators_are_counted_as_jax_will_see_them(machine):
+    assert host.accelerator_count() is None
+    machine.google_device("0xff0000", "0x0063")
+    assert host.accelerator_count() == 1
+    for index in range(4):
+        machine.put(f"dev/nvidia{index}")
+    assert host.accelerator_count() == 4
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2"
+    assert host.accelerator_count() == 1
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    assert host.accelerator_count() is None
+
+
 def test_a_gpu_is_found_in_docker_on_wsl(machine):
     machine.put("dev/dxg")
     assert not host.has_nvidia_gpu()

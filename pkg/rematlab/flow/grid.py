@@ -8,6 +8,7 @@ records, which a kill can leave half written.
 import functools
 import itertools
 import json
+import sys
 import time
 from typing import Any
 
@@ -45,7 +46,7 @@ class Grid:
     ) -> None:
         """A cluster's job gives the run's manifest, since the config may have changed since."""
         self.options, self.tries = config.options, tries
-        self.output = path_from(config.options.output)
+        self.output, self._left_out = path_from(config.options.output), config.left_out
         code = fingerprint("compile") if config.cells else ""
         if not self.options.compiles_all:
             # In folders of their own, estimates leave a cell's compiled records as they are.
@@ -135,8 +136,16 @@ class Grid:
             ]
         return {name: lacking for name, lacking in missing.items() if lacking}
 
+    def print_left_out(self) -> None:
+        """Say which counts marked `if available` are not run, if any."""
+        if counts := " and ".join(map(str, self._left_out)):
+            message = f"The cells with {counts} devices are left out, since this host has fewer."
+            # Snakemake's standard output may be a graph or a table.
+            print(message, file=sys.stderr, flush=True)
+
     def print_answer(self) -> None:
         """End a run with what rendering the report said, if this run did that."""
         log = self.output / files.STATE / "logs" / "render.log"
         if log.exists() and log.stat().st_mtime >= self._started:
             print(log.read_text(encoding="utf-8"), flush=True)
+            self.print_left_out()

@@ -90,7 +90,12 @@ def _open(workflow: Any, own_config: dict[str, Any]) -> tuple[Grid, Jobs]:
             parse_yaml(text.replace("=", ": ", 1))
     targets = command.get("targets") or []
     needs_cells = not targets or not set(targets) <= {"figures", files.SCOREBOARD}
-    config = load_config(sources) if needs_cells else Config((), load_options(sources, ["output"]))
+    on_cluster = command.get("executor") not in (None, "local", "dryrun", "touch")
+    if needs_cells:
+        # The host that submits to a cluster says nothing about its nodes.
+        config = load_config(sources, None if on_cluster else host.accelerator_count())
+    else:
+        config = Config((), load_options(sources, ["output"]))
     if set("{}") & set(config.options.output):
         raise InputError(
             f"output: {quote(config.options.output)} has a brace, which Snakemake reads as a "
@@ -98,8 +103,8 @@ def _open(workflow: Any, own_config: dict[str, Any]) -> tuple[Grid, Jobs]:
         )
     if "convergence" in targets and not config.options.convergence:
         raise InputError("convergence: has no value. Name a training config")
-    on_cluster = command.get("executor") not in (None, "local", "dryrun", "touch")
     grid = Grid(config, 1 + command.get("retries", 0) if on_cluster else None)
+    grid.print_left_out()
     grid.forced, jobs = _forced(workflow, command, grid), Jobs(grid)
     if not command.get("verbose"):
         hooks.shorten_log()

@@ -60,15 +60,15 @@ def gpu_memory_bytes(name: str) -> int | None:
     return min(sizes, default=None)
 
 
-def is_tpu_attached() -> bool:
-    """Whether a TPU is on the PCI bus."""
+def tpu_chips() -> int:
+    """How many TPUs are on the PCI bus."""
 
     def is_tpu(folder: Path) -> bool:
         vendor, kind, device = ((folder / n).read_text() for n in ("vendor", "class", "device"))
         is_accelerator = kind.startswith(_ACCELERATOR_CLASSES) or device.startswith(_EARLY_TPU)
         return vendor.startswith(_GOOGLE) and is_accelerator
 
-    return any(map(is_tpu, (ROOT / "sys/bus/pci/devices").glob("*")))
+    return sum(map(is_tpu, (ROOT / "sys/bus/pci/devices").glob("*")))
 
 
 def extra() -> str:
@@ -76,7 +76,7 @@ def extra() -> str:
     if drivers := _versions("driver_version"):
         has_old_card = any(one < _CUDA13_CAPABILITY for one in _versions("compute_cap"))
         return "cuda12" if has_old_card or min(drivers) < _CUDA13_DRIVER else "cuda"
-    return "tpu" if is_tpu_attached() else ""
+    return "tpu" if tpu_chips() else ""
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def visible_gpus() -> list[str]:
 def has_tpu() -> bool:
     """Whether a TPU is attached. Its library alone may be there just to compile."""
     is_allowed = not _platforms() or "tpu" in _platforms()
-    return is_allowed and accelerators.is_tpu_attached()
+    return is_allowed and accelerators.tpu_chips() > 0
 
 
 def tpu_defaults(compile_only: bool = False) -> dict[str, str]:
@@ -152,3 +152,11 @@ def unused_accelerator() -> str | None:
 def has_accelerator() -> bool:
     """Whether jobs would open a device that only one of them should have at a time."""
     return has_nvidia_gpu() or has_tpu()
+
+
+def accelerator_count() -> int | None:
+    """How many GPUs or TPU chips JAX may use. None on a CPU, whose devices are virtual."""
+    if has_nvidia_gpu():
+        # WSL has no file for each GPU.
+        return len(visible_gpus()) or 1
+    return accelerators.tpu_chips() if has_tpu() else None

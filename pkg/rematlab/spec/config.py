@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ MLP_BATCH_SIZE = 64
 
 # As a value of `compile`: estimate every cell, and compile the cheapest and the quickest.
 RECOMMENDED: Final = "recommended"
+# After a count of devices: a host with fewer leaves it out, and does not fail its cells.
+_IF_AVAILABLE = re.compile(r"\sif\savailable\s*$", re.IGNORECASE)
 
 DEFAULT_AXES: dict[str, Any] = {
     "models": ["vanilla", "vit_t"],
@@ -91,14 +94,24 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Config:
-    """A validated grid."""
+    """A validated grid.
+
+    Attributes:
+        left_out: The counts marked `if available` that this host does not have.
+    """
 
     cells: tuple[Cell, ...]
     options: Options
+    left_out: tuple[int, ...] = ()
 
 
-def load_config(sources: Sequence[Source]) -> Config:
-    """Validate and expand a grid. For each key, the last source that has it wins."""
+def load_config(sources: Sequence[Source], available: int | None = None) -> Config:
+    """Validate and expand a grid. For each key, the last source that has it wins.
+
+    Args:
+        sources: The config's layers.
+        available: How many devices a cell without a target can have; None if any number.
+    """
     origin = dict.fromkeys(DEFAULT_AXES, Source("defaults", DEFAULT_AXES))
     for source in sources:
         for key in source.values:
@@ -113,7 +126,10 @@ def load_config(sources: Sequence[Source]) -> Config:
     tuning = {key: origin[key] for key in TUNING_KEYS if key in origin}
     tuning = {key: one for key, one in tuning.items() if not _is_null(one.values[key])}
     axes["models"] = [_tuned(model, tuning) for model in axes["models"]]
-    given = _given(sources, axes)
+    counts = zip(axes["devices"], _listed(origin["devices"].values["devices"]), strict=True)
+    optional = [count for count, entry in counts if _IF_AVAILABLE.search(str(entry))]
+    required = axes | {"devices": [count for count in axes["devices"] if count not in optional]}
+    given = _given(sources, required)
     with located(origin["policies"].place):
         for plan in axes["policies"]:
             _check_layout(plan, {key: axes[key] for key in sorted(given)})
@@ -125,6 +141,9 @@ def load_config(sources: Sequence[Source]) -> Config:
         cells = tuple(dict.fromkeys(_expand(axes, excludes, given)))
         if not cells:
             raise InputError("exclude: leaves no cell. Remove a rule")
+    lacking = [count for count in optional if available and count > available]
+    with located(origin["devices"].place):
+        cells, left_out = _without_counts(cells, lacking, axes["policies"])
     options = load_options(sources)
     if not options.compiles_all:
         with located(origin["compile"].place):
@@ -132,7 +151,22 @@ def load_config(sources: Sequence[Source]) -> Config:
     if "price" in origin:
         with located(origin["price"].place):
             options.check_price(dict.fromkeys(cell.settings()["target"] for cell in cells))
-    return Config(cells, options)
+    return Config(cells, options, left_out)
+
+
+def _without_counts(
+    cells: Sequence[Cell], counts: Collection[int], plans: Sequence[Plan]
+) -> tuple[tuple[Cell, ...], tuple[int, ...]]:
+    """The cells that do not need this host to have one of these counts, and the counts left out."""
+    # A plan with a layout asks for its own count, whatever the axis says.
+    with_layout = {plan.name for plan in plans if plan.layout}
+
+    def is_kept(cell: Cell) -> bool:
+        return cell.devices not in counts or bool(cell.target) or cell.plan.name in with_layout
+
+    if not (kept := tuple(filter(is_kept, cells))):
+        raise InputError("devices: this host has none of these counts. Add a smaller one")
+    return kept, tuple(sorted({cell.devices for cell in cells if not is_kept(cell)}))
 
 
 def _tuned(model: Model, sources: Mapping[str, Source]) -> Model:
@@ -236,6 +270,8 @@ def _setting(key: str, value: Any) -> Any:
         raise InputError(f"has no value. Give one, such as {DEFAULT_AXES[key]}, or remove the key")
     if key == "devices" and str(value).strip().lower() == CHOSEN:
         return CHOSEN
+    if key == "devices" and isinstance(value, str):
+        value = _IF_AVAILABLE.sub("", value)
     try:
         return _adapter(key).validate_python(value)
     except pydantic.ValidationError as error:
