@@ -181,7 +181,7 @@ def compare(
     tolerance: Annotated[str, option("Smaller changes are ignored.", "SHARE")] = "3%",
     as_json: Json = False,
 ) -> None:
-    """List the cells whose memory or time really changed. Exits 1 on a regression."""
+    """List the cells whose memory or time changed. Exits 1 on a regression beyond the noise."""
     from rematlab.cli.compare import compare_folders
 
     raise typer.Exit(int(compare_folders(before, after, metric, tolerance, as_json)))

@@ -1,6 +1,7 @@
 """`rematlab compare`: what changed between two results folders."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,42 @@ def _words(change: dict[str, Any]) -> str:
         return " → ".join(values)
     if column == "plan":
         return " → ".join(Plan.from_dict(plan).describe() for plan in values)
-    sizes = " → ".join(map(format_bytes if column.endswith("_bytes") else format_seconds, values))
-    return f"{sizes} ({values[1] / values[0] - 1:+.0%})" if values[0] else sizes
+    if column == "relative_time":
+        sizes = " → ".join(f"{value:.3f}" for value in values)
+    else:
+        words = format_bytes if column.endswith("_bytes") else format_seconds
+        sizes = " → ".join(map(words, values))
+    return f"{sizes} ({values[1] / values[0] - 1:+.1%})" if values[0] else sizes
+
+
+def _remarks(found: dict[str, Any]) -> Iterator[str]:
+    """What was compared, and how to read the changes of time."""
+    changes = [change for one in found["changed"] for change in one["changes"]]
+    yield f"{len(found['changed'])} of {count_of(found['compared'], 'cell')} changed."
+    if found["unresolved"]:
+        yield (
+            "An unresolved change is within the noise of the two runs, so it is not called a "
+            "regression. More rounds or a quieter host would tell."
+        )
+    slower = [c for c in changes if c["column"] == "step_s" and c["after"] > c["before"]]
+    ratios_held = not any(c["column"] == "relative_time" and c["resolved"] for c in changes)
+    if ratios_held and 1 < len(slower) == found["compared"] - found["without_times"]:
+        yield (
+            "Every timed cell became slower, so the cause is code that they share, or the machine "
+            "itself. Repeat the first run to tell which."
+        )
+    for key, words in (
+        ("without_times", "Without an interval or an estimate of time in both runs"),
+        ("only_before", "Only in the first run"),
+        ("only_after", "Only in the second run"),
+    ):
+        if found[key]:
+            yield f"{words}: {count_of(found[key], 'cell')}."
+    if found["estimated"]:
+        yield (
+            f"Not compiled in one run or both: {count_of(found['estimated'], 'cell')}. Estimates "
+            f"are compared only with estimates; {found['unlike_memory']} had no memory to compare."
+        )
 
 
 def compare_folders(before: Path, after: Path, metric: str, tolerance: str, as_json: bool) -> bool:
@@ -53,7 +88,7 @@ def compare_folders(before: Path, after: Path, metric: str, tolerance: str, as_j
             ),
             change["column"],
             _words(change),
-            "REGRESSION" if change["regression"] else "",
+            "REGRESSION" if change["regression"] else "" if change["resolved"] else "unresolved",
         )
         for one in found["changed"]
         for change in one["changes"]
@@ -62,14 +97,5 @@ def compare_folders(before: Path, after: Path, metric: str, tolerance: str, as_j
         print(Table(("cell", "what", "change", ""), rows).text())
         differed = dict.fromkeys(line for one in found["changed"] for line in one["environment"])
         print(f"\nWhat differed around them: {'; '.join(differed) or 'nothing that is recorded'}.")
-    print(
-        f"{len(found['changed'])} of {count_of(found['compared'], 'cell')} changed; "
-        f"{found['without_times']} had no times to compare. Only in the first run: "
-        f"{found['only_before']}; only in the second: {found['only_after']}."
-    )
-    if found["estimated"]:
-        print(
-            f"Not compiled in one run or both: {count_of(found['estimated'], 'cell')}. Estimates "
-            f"are compared only with estimates; {found['unlike_memory']} had no memory to compare."
-        )
+    print("\n".join(_remarks(found)))
     return found["regression"]

@@ -1,6 +1,7 @@
-"""What really changed between two runs."""
+"""What changed between two runs, and which of it they can tell from noise."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 
 from rematlab.results.peak import is_estimate
 from rematlab.results.schema import FITS, SCENARIO
-from rematlab.results.stats import is_faster
+from rematlab.results.stats import resolves_ratios, resolves_times
 from rematlab.spec.errors import InputError
 from rematlab.spec.layout import PARALLEL_KEYS
 from rematlab.spec.values import Row
@@ -89,9 +90,37 @@ def _is_unlike(a: Row, b: Row) -> bool:
     )
 
 
+def _gap(a: Row, b: Row, column: str, tolerance: float) -> float:
+    """The log of a time's change; 0 if it is within the tolerance, or cannot be taken."""
+    if not (a[column] and b[column]):
+        return 0
+    if column == "relative_time" and a["baseline"] != b["baseline"]:
+        return 0
+    gap = math.log(b[column] / a[column])
+    return gap if abs(gap) > math.log1p(tolerance) else 0
+
+
+def _time_changes(a: Row, b: Row, tolerance: float) -> Iterator[tuple[str, bool, bool]]:
+    """Each measured column that changed, whether the runs resolve that, and if it is a regression.
+
+    A machine's speed drifts, which widens the intervals of `step_s` but cancels in the ratio to the
+    baseline. So a ratio that moved the same way resolves a change that the times alone do not. A
+    ratio that rose by itself is no regression, since the baseline may have become faster.
+    """
+    step, ratio = (_gap(a, b, column, tolerance) for column in ("step_s", "relative_time"))
+    ratio_is_resolved = bool(ratio) and resolves_ratios(a, b, abs(ratio))
+    is_confirmed = ratio_is_resolved and step * ratio > 0
+    if step:
+        is_resolved = is_confirmed or resolves_times(a, b, abs(step))
+        yield "step_s", is_resolved, is_resolved and step > 0
+    if ratio:
+        yield "relative_time", ratio_is_resolved, is_confirmed and ratio > 0
+
+
 def _changes(a: Row, b: Row, columns: list[str], tolerance: float) -> Iterator[Row]:
-    def change(column: str, regression: bool) -> Row:
-        return {"column": column, "before": a[column], "after": b[column], "regression": regression}
+    def change(column: str, regression: bool, resolved: bool = True) -> Row:
+        values = {"column": column, "before": a[column], "after": b[column]}
+        return values | {"regression": regression, "resolved": resolved}
 
     if (a["status"] in FITS) != (b["status"] in FITS) or b["status"] == "wrong" != a["status"]:
         yield change("status", b["status"] not in FITS)
@@ -105,14 +134,14 @@ def _changes(a: Row, b: Row, columns: list[str], tolerance: float) -> Iterator[R
         columns = [_ESTIMATES.get(name, name) for name in columns]
     for column in (name for name in columns if a[name] is not None and b[name] is not None):
         if column == "step_s":
-            worse, better = is_faster(a, b), is_faster(b, a)
-        else:
-            worse, better = b[column] > a[column], b[column] < a[column]
+            for name, is_resolved, is_worse in _time_changes(a, b, tolerance):
+                yield change(name, is_worse, is_resolved)
+            continue
         low, high = sorted((a[column], b[column]))
         # The planner may use all of its budget, so more memory within that is no loss.
         spends = a["policy"] == "auto" and column.endswith("_bytes") and a["plan"] != b["plan"]
-        if (worse or better) and high > low * (1 + tolerance):
-            yield change(column, worse and not spends and a["status"] in FITS)
+        if high > low * (1 + tolerance):
+            yield change(column, b[column] > a[column] and not spends and a["status"] in FITS)
 
 
 def compare(
@@ -149,11 +178,11 @@ def compare(
     cells: list[Row] = [
         {
             "cell": dict(zip(IDENTITY, key[:-1], strict=True)),
-            "changes": changes,
+            "changes": own,
             "environment": list(_differences(old[key], new[key], unrecorded)),
         }
         for key in common
-        if (changes := list(_changes(old[key], new[key], columns, tolerance)))
+        if (own := list(_changes(old[key], new[key], columns, tolerance)))
     ]
 
     def has_times(key: Any) -> bool:
@@ -163,7 +192,8 @@ def compare(
         )
 
     untimed = sum(not has_times(key) for key in common)
-    if metric == "time" and untimed == len(common) and not cells:
+    changes = [change for cell in cells for change in cell["changes"]]
+    if metric == "time" and untimed == len(common) and not any(c["resolved"] for c in changes):
         raise InputError("no cell has a time in both runs. Measure each with at least 2 rounds")
     unlike = sum(_is_unlike(old[key], new[key]) for key in common)
     if metric == "memory" and unlike == len(common) and not cells:
@@ -172,7 +202,8 @@ def compare(
             "Run both with the same `compile`"
         )
     return {
-        "regression": any(change["regression"] for cell in cells for change in cell["changes"]),
+        "regression": any(change["regression"] for change in changes),
+        "unresolved": sum(not change["resolved"] for change in changes),
         "changed": cells,
         "compared": len(common),
         "without_times": untimed,

@@ -11,7 +11,8 @@ from rematlab.results.ratio import LogRatio
 
 # Smaller differences come and go with code layout and the allocator's luck.
 SMALLEST_DIFFERENCE = 0.03
-# A machine's speed can drift by this much between runs, and only interleaving cancels that.
+# A machine's speed can drift by this much between runs, and only interleaving cancels that. So of
+# two policies that were timed apart, neither is advised for a smaller lead.
 DRIFT = 0.30
 # Nine in ten estimated step times are within this of published ones; see docs/estimate.md.
 ESTIMATE_ERROR = 0.12
@@ -26,6 +27,8 @@ PRIOR_FREEDOM = 4
 # A host is noisy if rounds differ by more than this, or if others use more than this of its cores.
 NOISY_SPREAD = 0.15
 BUSY_HOST = 0.15
+# An interval whose ends are further apart than this factor says nothing of use.
+WIDEST_INTERVAL = 4
 
 
 class Interval(NamedTuple):
@@ -34,6 +37,11 @@ class Interval(NamedTuple):
     center: float
     low: float | None
     high: float | None
+
+
+def is_informative(low: float, high: float) -> bool:
+    """Whether an interval is narrow enough to print. A wider one is said to be unknown."""
+    return high <= WIDEST_INTERVAL * low
 
 
 def _t95(freedom: float) -> float:
@@ -68,25 +76,15 @@ def ratio_interval(rounds: Sequence[LogRatio]) -> Interval:
     return Interval(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
 
 
-def is_faster_in_turns(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    """Whether `a` has the smaller `relative_time` at 95%, and by enough to matter.
-
-    Both ratios hold the baseline's noise, which their difference does not: this errs toward a tie.
-    """
+def resolves_ratios(a: Mapping[str, Any], b: Mapping[str, Any], gap: float) -> bool:
+    """Whether a gap between the logs of two rows' `relative_time` is beyond both intervals."""
     halves = [(row["relative_time_high"] or math.nan) / row["relative_time"] for row in (a, b)]
-    gap = math.log(b["relative_time"] / a["relative_time"])
-    return gap >= math.log1p(SMALLEST_DIFFERENCE) and gap > math.hypot(*map(math.log, halves))
+    return gap > math.hypot(*map(math.log, halves))
 
 
-def is_faster(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    """Whether row `a` is faster than `b` by Welch's test at 95%, and by enough to matter."""
-    if not (a["rounds"] >= 2 and b["rounds"] >= 2):
-        return False
-    interleaved = max(a["first_timed_at"], b["first_timed_at"]) <= min(
-        a["last_timed_at"], b["last_timed_at"]
-    )
-    gap = math.log(b["step_s"] / a["step_s"]) - (0 if interleaved else math.log1p(DRIFT))
-    if gap < math.log1p(SMALLEST_DIFFERENCE):
+def resolves_times(a: Mapping[str, Any], b: Mapping[str, Any], gap: float) -> bool:
+    """Whether a gap between the logs of two rows' `step_s` passes Welch's test at 95%."""
+    if not all((row["rounds"] or 0) >= 2 for row in (a, b)):
         return False
     variances = [
         (
@@ -97,6 +95,24 @@ def is_faster(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
     ]
     total = sum(variance for variance, _ in variances)
     if total == 0:
-        return True
+        return gap > 0
     freedom = total**2 / sum(variance**2 / (rounds - 1) for variance, rounds in variances)
     return gap > _t95(freedom) * math.sqrt(total)
+
+
+def is_faster_in_turns(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    """Whether `a` has the smaller `relative_time` at 95%, and by enough to matter.
+
+    Both ratios hold the baseline's noise, which their difference does not: this errs toward a tie.
+    """
+    gap = math.log(b["relative_time"] / a["relative_time"])
+    return gap >= math.log1p(SMALLEST_DIFFERENCE) and resolves_ratios(a, b, gap)
+
+
+def is_faster(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    """Whether policy `a` is faster than `b` by Welch's test at 95%, and by enough to matter."""
+    interleaved = max(a["first_timed_at"], b["first_timed_at"]) <= min(
+        a["last_timed_at"], b["last_timed_at"]
+    )
+    gap = math.log(b["step_s"] / a["step_s"]) - (0 if interleaved else math.log1p(DRIFT))
+    return gap >= math.log1p(SMALLEST_DIFFERENCE) and resolves_times(a, b, gap)
