@@ -70,7 +70,15 @@ WRITERS = {
     "train auto": lambda out: fit(TRAINING | {"policy": "auto"}, out, progress=False),
 }
 IN_THE_WAY = {
-    "report -o": [*TABLES, "report.html", "figures/pareto.png", "figures/fits.svg", "figures"],
+    "report -o": [
+        *TABLES,
+        "report.html",
+        "table.tex",
+        "table.md",
+        "figures/pareto.png",
+        "figures/fits.svg",
+        "figures",
+    ],
     "plan": ["plan.yaml"],
     "frontier": ["config.yaml", "auto_2.yaml"],
     "measure": [*TABLES, "cells", ".rematlab"],

@@ -76,5 +76,5 @@ def test_one_process_estimates_cells_that_fit_that_do_not_and_that_cannot_run(tm
     row = pd.read_csv(tmp_path / "out/summary.csv").iloc[3]
     assert row["estimated_peak_bytes"] > 4 * row["params"] > 0
     assert "xla_flags" in row["warnings"]
-    assert "Not compiled" in done.stdout
+    assert "memory and time are estimates" in done.stdout
     assert "m, full, 1 device, tpu-v5e: about" in done.stdout + done.stderr

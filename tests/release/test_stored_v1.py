@@ -26,7 +26,10 @@ def test_results_open_whole():
     written = pd.read_parquet(V1 / "results/summary.parquet")
     summary = rematlab.read_summary(V1 / "results")
     pd.testing.assert_frame_equal(summary[written.columns], written)
-    assert summary.drop(columns=written.columns).isna().all(axis=None)
+    added = summary.drop(columns=written.columns)
+    assert added.filter(regex="^(?!best_)").isna().all(axis=None)
+    assert added["best_peak_bytes"].notna().all()
+    pd.testing.assert_series_equal(added["best_step_s"], written["step_s"], check_names=False)
 
 
 @pytest.mark.parametrize("source", ["summary.parquet", "cells"])

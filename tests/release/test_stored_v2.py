@@ -31,7 +31,10 @@ def test_results_open_whole(folder):
     written = pd.read_parquet(V2 / folder / "summary.parquet")
     summary = rematlab.read_summary(V2 / folder)
     pd.testing.assert_frame_equal(summary[written.columns], written)
-    assert summary.drop(columns=written.columns).isna().all(axis=None)
+    added = summary.drop(columns=written.columns)
+    assert added.filter(regex="^(?!best_)").isna().all(axis=None)
+    assert added["best_peak_bytes"].notna().all()
+    pd.testing.assert_series_equal(added["best_step_s"], written["step_s"], check_names=False)
 
 
 @pytest.mark.slow

@@ -60,6 +60,24 @@ def test_a_warning_can_be_read_without_scrolling_sideways(browser, tmp_path):
     assert box["width"] > 500 and box["x"] + box["width"] <= 1200
 
 
+def test_on_a_phone_the_map_is_on_the_first_screen(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("rematlab.report.page.drawings", lambda *_: [])
+    policies = ["none", "dots_with_no_batch_dims"]
+    rows = made_up_grid(models=["vit_t", "vit_s"], policies=policies, devices=[1, 2, 4, 8])
+    for row in rows:
+        row |= {"warnings": "all have this"}
+        row |= {"status": "oom"} if (row["policy"], row["devices"]) == ("none", 1) else {}
+    page = open_report(browser, tmp_path, rows)
+    page.set_viewport_size({"width": 390, "height": 660})
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    places = page.locator("#map strong")
+    assert places.all_inner_texts() == [policies[1], *["none"] * 3] * 2
+    for box in (place.bounding_box() for place in places.all()):
+        assert box["x"] + box["width"] <= 390 and box["y"] + box["height"] <= 660
+    assert "changes with the device count" in page.inner_text("#findings")
+    assert page.inner_text("body").count("all have this") == 1
+
+
 def test_one_cell_with_a_hostile_name_stays_text(browser, tmp_path):
     one = cell({"name": HOSTILE, "base": "dummy"}, {"name": HOSTILE})
     page = open_report(browser, tmp_path, [made_up_row(one, 10, [1.0])])

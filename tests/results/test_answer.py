@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from rematlab.results.answer import answers
+from rematlab.results.answer import answers, extra_time, step_time
+from rematlab.results.cost import duration_text
 from rematlab.results.ranking import pareto_front
 from rematlab.results.stats import interval, is_faster
 from tests.helpers import cell, frame, made_up_row, raced, timed
@@ -12,6 +13,10 @@ from tests.helpers import cell, frame, made_up_row, raced, timed
 
 def row(name, peak_mib, medians, **more):
     return made_up_row(cell(policy={"name": name}), peak_mib, medians, **more)
+
+
+def winner(answer):
+    return None if answer.tied else answer.policy
 
 
 def test_the_interval_is_a_t_interval_on_logs():
@@ -50,12 +55,12 @@ def test_more_memory_is_advised_only_for_a_clear_gain():
     ]
     (answer,) = answers(frame(rows))
     assert [rung.row["policy"] for rung in answer.rungs] == ["small", "medium"]
-    assert answer.winner is None
-    assert answers(frame(rows[:2]))[0].winner == "medium"
+    assert winner(answer) is None
+    assert winner(answers(frame(rows[:2]))[0]) == "medium"
 
 
 def test_one_round_names_no_winner():
-    assert answers(frame([row("a", 10, [2.0]), row("b", 20, [1.0])]))[0].winner is None
+    assert winner(answers(frame([row("a", 10, [2.0]), row("b", 20, [1.0])]))[0]) is None
 
 
 @pytest.mark.parametrize("flaw", [{"status": "wrong"}, {"status": "oom"}, {"comparable": False}])
@@ -67,13 +72,13 @@ def test_a_flawed_row_is_neither_advised_nor_on_the_front(flaw):
 
 def test_different_hardware_is_never_compared():
     rows = [row("a", 10, [2, 2.01]), row("b", 20, [1, 1.01], device_kind="other")]
-    assert [answer.winner for answer in answers(frame(rows))] == [None, None]
+    assert [answer.policy for answer in answers(frame(rows))] == ["a", "b"]
 
 
 @given(
     st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=1, max_size=7, unique=True)
 )
-def test_the_front_is_exactly_the_undominated_points(points):
+def test_without_noise_the_front_is_exactly_the_undominated_points(points):
     summary = frame([row(str(i), m, [t, t]) for i, (m, t) in enumerate(points)])
     beaten = {p for p in points for q in points if q != p and q[0] <= p[0] and q[1] <= p[1]}
     assert {points[i] for i in pareto_front(summary).index} == set(points) - beaten
@@ -86,10 +91,8 @@ def test_estimates_within_their_error_are_a_tie_and_say_what_they_are():
     ]
     (answer,) = answers(frame(rows))
     assert [rung.row["policy"] for rung in answer.rungs] == ["a", "b"]
-    assert (
-        answer.verdict == "Fastest, by estimate: b. It ties in time with c, and has no more FLOPs."
-    )
-    assert all("(estimated)" in rung.cost for rung in answer.rungs)
+    assert answer.verdict == "The policy b ties in estimated time with c, and has no more FLOPs."
+    assert all(rung.cost.startswith("about ") for rung in answer.rungs)
 
 
 DRIFTING = [1.0, 1.5, 2.0]
@@ -103,8 +106,8 @@ def test_the_answer_rests_on_the_ratios_however_the_times_drift():
     ]
     (answer,) = answers(frame(rows))
     assert [rung.row["policy"] for rung in answer.rungs] == ["full", "none"]
-    assert (answer.winner, answer.verdict) == ("none", "Fastest: none.")
-    assert answer.rungs[0].cost == "+12% (+10% to +14%) over none; +33% FLOPs"
+    assert (winner(answer), answer.verdict) == ("none", "")
+    assert answer.rungs[0].cost == "+12% (+10% to +14%) time over none; +33% FLOPs"
     assert list(pareto_front(frame(rows))["policy"]) == ["full", "none"]
 
 
@@ -112,8 +115,9 @@ def test_a_tie_goes_to_the_fewest_flops_and_not_to_the_least_memory():
     rows = [row("none", 90, DRIFTING, **raced(1, 0)), row("full", 88, DRIFTING, **raced(0.95, 0.2))]
     (answer,) = answers(frame(rows))
     assert [rung.row["policy"] for rung in answer.rungs] == ["full", "none"]
-    assert answer.winner is None
-    assert answer.verdict == "Fastest: none. It ties in time with full, and has the fewest FLOPs."
+    assert answer.verdict == (
+        "The policy none ties in time with full, and is chosen because it has the fewest FLOPs."
+    )
 
 
 def test_a_wide_interval_does_not_bring_back_a_plan_that_another_clearly_beats():
@@ -123,7 +127,7 @@ def test_a_wide_interval_does_not_bring_back_a_plan_that_another_clearly_beats()
         row("sqrt", 40, DRIFTING, **raced(0.85, 0.2), executed_flops=5e9),
     ]
     (answer,) = answers(frame(rows))
-    assert answer.verdict == "Fastest: full. It ties in time with sqrt, and has the fewest FLOPs."
+    assert (answer.policy, answer.tied) == ("full", ["sqrt"])
 
 
 def test_below_the_fastest_a_larger_plan_that_was_measured_slower_is_left_out():
@@ -145,20 +149,47 @@ def test_a_tie_of_equal_flops_does_not_go_to_a_time_that_looks_much_worse():
 
 def test_rows_that_were_not_all_raced_are_compared_by_their_times():
     rows = [row("none", 90, [2, 2.01], **raced(1, 0)), row("late", 50, [1, 1.01])]
-    assert answers(frame(rows))[0].winner == "late"
+    assert winner(answers(frame(rows))[0]) == "late"
 
 
-@pytest.mark.parametrize(
-    ("signs", "said"),
-    [
-        ({"round_spread": 0.4}, "rounds differ by up to 40%"),
-        ({"other_load": 0.5}, "other processes used up to 50%"),
-        ({"round_spread": 0.05, "other_load": 0.05}, None),
-    ],
+def test_an_interval_that_says_nothing_is_called_unknown():
+    wide = {"step_s": 0.0024, "step_s_low": 0.00003, "step_s_high": 0.193}
+    assert step_time(wide) == "2.40 ms (interval unknown)"
+    assert step_time(timed([0.1, 0.1])) == "100 ms (100 ms to 100 ms)"
+    assert extra_time(raced(1.5, 3)) == "+50% (interval unknown)"
+    hours = {"train_hours": 2.4, "train_hours_low": 0.03, "train_hours_high": 193}
+    assert duration_text(hours) == "2.4 hours (range unknown)"
+
+
+EVIDENCE = [
+    lambda time, error: timed(DRIFTING) | raced(time, error),
+    lambda time, error: timed([time, time * (1 + error)]),
+    lambda time, error: timed([time]),
+    lambda time, error: {"estimated_step_s": time},
+    lambda time, error: {},
+]
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(EVIDENCE),
+    st.lists(
+        st.tuples(st.integers(1, 9), st.floats(0.8, 2), st.floats(0, 0.2), st.integers(3, 5)),
+        min_size=1,
+        max_size=6,
+    ),
 )
-def test_the_answer_says_when_the_host_was_noisy(signs, said):
-    (answer,) = answers(frame([row("a", 10, [2, 2.01], **signs), row("b", 20, [1, 1.01])]))
-    assert said in answer.verdict if said else "noisy" not in answer.verdict
+def test_the_table_and_the_front_name_the_same_policies(evidence, points):
+    summary = frame(
+        [
+            row(str(i), mib, [], executed_flops=flops * 1e9, **evidence(time, error))
+            for i, (mib, time, error, flops) in enumerate(points)
+        ]
+    )
+    front = pareto_front(summary)
+    assert list(front["policy"]) == [rung.row["policy"] for rung in answers(summary)[0].rungs]
+    assert front["peak_bytes"].diff().dropna().gt(0).all()
+    assert front["peak_bytes"].iloc[0] == summary["peak_bytes"].min()
 
 
 @given(

@@ -52,7 +52,7 @@ def test_estimates_are_ranked_and_called_estimates():
     (answer,) = answers(frame(rows))
     ladder = [(rung.row["policy"], rung.memory) for rung in answer.rungs]
     assert ladder == [("full", "about 300 MiB"), ("none", "about 900 MiB")]
-    assert answer.verdict == "Fastest, by estimate: none."
+    assert (answer.verdict, answer.rungs[-1].cost) == ("", "about 1.00 s; no extra FLOPs")
     (answer,) = answers(frame([compiled("none", 900, estimated_peak_bytes=5)]))
     assert answer.rungs[0].memory == "900 MiB"
 
@@ -84,8 +84,8 @@ def test_the_page_and_the_terminal_never_credit_the_compiler(tmp_path, capsys):
     write_rows(tmp_path / "summary.parquet", [estimated("full", 300)], schema.SUMMARY)
     report_folders([tmp_path], None, None, "png")
     said, page = capsys.readouterr().out, (tmp_path / "report.html").read_text()
-    assert "about 300 MiB" in said and "Not compiled" in said
-    assert "from about 300 MiB" in page and "Not compiled" in page
+    assert "about 300 MiB" in said and "Nothing was compiled" in said
+    assert "from about 300 MiB" in page and "Nothing was compiled" in page
     assert "rom the compiler" not in page and ">compiler<" not in page
     assert "the figures are for rematlab&#39;s tuned kernels" in page and "Saved" not in page
 

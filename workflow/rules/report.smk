@@ -73,6 +73,8 @@ rule render:
         page=report(
             update(grid.path("report.html")), caption="../report/page.rst", category="Report"
         ),
+        latex=update(grid.path("table.tex")),
+        markdown=update(grid.path("table.md")),
         figures=report(
             directory(grid.path(".rematlab", "figures")),
             patterns=["{name}.png"],

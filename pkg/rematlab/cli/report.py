@@ -11,10 +11,10 @@ from rematlab.report.gallery import drawings
 from rematlab.report.page import Selection, check_report, is_filtered, write_report
 from rematlab.report.rows import records_of
 from rematlab.results import files
-from rematlab.results.answer import answers
 from rematlab.results.collect import write_tables
 from rematlab.results.cost import cost_text, duration_text
-from rematlab.results.peak import are_estimates
+from rematlab.results.overview import HOW_TO_READ, Overview, overview
+from rematlab.results.policy_map import PolicyMap
 from rematlab.results.runs import merged, read_run
 from rematlab.results.sizing import layout_of, plan_of, sizings
 from rematlab.spec.errors import InputError, located, unknown
@@ -47,17 +47,54 @@ def _place_for_filtered(folder: Path) -> Path:
     return folder / files.FILTERED if is_taken or _holds_a_run(folder) else folder
 
 
-def _print_policies(summary: pd.DataFrame) -> None:
-    advice = answers(summary)
+def _print_map(found: PolicyMap) -> None:
+    rows = [
+        (model, *(own[column].policy if column in own else "" for column in found.columns))
+        for model, own in list(found.rows.items())[:MAX_PRINTED]
+    ]
+    print(f"\n{Table(('policy to use', *found.columns), rows).text()}")
+    if len(found.rows) > MAX_PRINTED:
+        print(f"... and {count_of(len(found.rows) - MAX_PRINTED, 'more row')}.")
+
+
+def _print_policies(found: Overview) -> None:
     rows = []
-    for answer in advice[:MAX_PRINTED]:
+    for answer in found.answers[:MAX_PRINTED]:
         lines = [(rung.memory, rung.row["policy"], rung.cost) for rung in answer.rungs]
-        lines.append(("", "", answer.verdict))
+        if answer.verdict or not lines:
+            lines.append(("", "", answer.verdict or answer.policy))
         rows += [("" if index else answer.title, *line) for index, line in enumerate(lines)]
-    print()
-    print(Table(("scenario", "from memory", "use", "a step costs"), rows).text())
-    if len(advice) > MAX_PRINTED:
-        print(f"... and {len(advice) - MAX_PRINTED} more scenarios.")
+    if any(len(answer.rungs) > 1 for answer in found.answers):
+        _print_sentences([HOW_TO_READ])
+    print(f"\n{Table(('scenario', 'from memory', 'use', 'a step costs'), rows).text()}")
+    if len(found.answers) > MAX_PRINTED:
+        print(f"... and {count_of(len(found.answers) - MAX_PRINTED, 'more scenario')}.")
+    _print_sentences([found.shared_verdict] if found.shared_verdict else [])
+
+
+def _print_sentences(sentences: list[str]) -> None:
+    if sentences:
+        print("", *sentences, sep="\n")
+
+
+def _print_answer(summary: pd.DataFrame) -> None:
+    found, has_choice = overview(summary), summary["policy"].nunique() > 1
+    picks = [(one, *pick) for one in sizings(records_of(summary)) for pick in one.picks()]
+    if has_choice and len(found.answers) > 1:
+        _print_map(found.policy_map)
+    _print_sentences(found.findings[:MAX_PRINTED])
+    if len(found.findings) > MAX_PRINTED:
+        print(f"... and {count_of(len(found.findings) - MAX_PRINTED, 'more sentence')}.")
+    if has_choice or not picks:
+        _print_policies(found)
+    for sizing, label, row in picks[:MAX_PRINTED]:
+        cost = f", for {cost_text(row)}" if row["cost"] else ""
+        print(f"\n{label} for {sizing.model}: {duration_text(row)}{cost}")
+        print(f"  on {row['target']}, {layout_of(row).describe()}; {plan_of(row).describe()}")
+    counts = ", ".join(f"{n} {status}" for status, n in summary["status"].value_counts().items())
+    kinds = ", ".join(summary["device_kind"].dropna().unique()) or "no device"
+    cells = f"Cells: {counts}; on {kinds}; {summary['warnings'].notna().sum()} with warnings."
+    _print_sentences([cells, *found.notes])
 
 
 def report_folders(
@@ -94,23 +131,7 @@ def report_folders(
     path = write_report(
         summary, folder, image_format.lower(), timeline, selection, width, residuals
     )
-    picks = [(one, *pick) for one in sizings(records_of(summary)) for pick in one.picks()]
-    if not picks or summary["policy"].nunique() > 1:
-        _print_policies(summary)
-    for sizing, label, row in picks[:MAX_PRINTED]:
-        cost = f", for {cost_text(row)}" if row["cost"] else ""
-        print(f"\n{label} for {sizing.model}: {duration_text(row)}{cost}")
-        print(f"  on {row['target']}, {layout_of(row).describe()}; {plan_of(row).describe()}")
-    counts = ", ".join(f"{n} {status}" for status, n in summary["status"].value_counts().items())
-    kinds = ", ".join(summary["device_kind"].dropna().unique()) or "no device"
-    print(f"\nCells: {counts}; on {kinds}; {summary['warnings'].notna().sum()} with warnings.")
-    if estimates := are_estimates(summary).sum():
-        print(
-            f"Not compiled: the memory and time of {count_of(estimates, 'cell')} are estimates. "
-            "Confirm a close fit with `compile: true`."
-        )
-    if unfinished := summary["missing"].notna().sum():
-        print(f"The run is unfinished: {unfinished} cells have jobs to come.")
+    _print_answer(summary)
     if selection:
         print(f"Filtered: {len(summary)} of {selection.total} cells.")
     print(f"Report: {path.absolute()}")

@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).parents[1]
 _SOURCES = {name: stage.sources for name, stage in STAGES.items()} | {
     "train": ("loop/*.py", "spec/data_files.py"),
     "collect": (
+        "results/best.py",
         "results/cell_row.py",
         "results/collect.py",
         "results/cost.py",
@@ -27,7 +28,9 @@ _SOURCES = {name: stage.sources for name, stage in STAGES.items()} | {
     "scoreboard": ("report/scoreboard.py", "report/canvas.py"),
     "report": (
         "report/*.*",
-        *(f"results/{name}.py" for name in ("answer", "cost", "peak", "ranking", "scaling")),
+        *(f"results/{name}.py" for name in ("answer", "cost", "peak", "ranking")),
+        *(f"results/{name}.py" for name in ("markup", "overview", "paper_table", "policy_map")),
+        "results/scaling.py",
         "analysis/modules.py",
         *("results/scenarios.py", "results/sizing.py", "results/stats.py"),
         "spec/units.py",

@@ -125,7 +125,7 @@ def _exit_on_bad_input() -> Iterator[None]:
 
 @_exit_on_bad_input()
 def _check_outputs(grid: Grid, targets: list[str]) -> None:
-    Output(grid.output).check([*files.TABLES, files.PAGE])
+    Output(grid.output).check([*files.TABLES, files.PAGE, files.LATEX, files.MARKDOWN])
     # The names of all its rules and files hold that word.
     if any(files.SCOREBOARD in target for target in targets):
         _check_scoreboard(grid)
@@ -143,7 +143,7 @@ def _check_report(grid: Grid) -> None:
     for path in sorted(folder.glob("*.png")):
         if files.FIGURE_NAME.fullmatch(path.stem) and (has_curves or path.stem != "convergence"):
             names.append(f"{files.FIGURES}/{path.name}")
-    Output(grid.output).check([files.PAGE, *names])
+    Output(grid.output).check([files.PAGE, files.LATEX, files.MARKDOWN, *names])
 
 
 @_exit_on_bad_input()

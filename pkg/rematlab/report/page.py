@@ -1,4 +1,4 @@
-"""Writes a results folder's figures and report.html."""
+"""Writes a results folder's figures, report.html, and the main table for a paper."""
 
 import base64
 import functools
@@ -12,22 +12,24 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
-from rematlab.report.canvas import house_style
+from rematlab.report.canvas import house_style, policy_styles
 from rematlab.report.gallery import Drawing, drawings
 from rematlab.report.rows import records_of
-from rematlab.results import files, sizing, stats
-from rematlab.results.answer import answers, extra_time, host_noise, step_time
+from rematlab.results import files, markup, sizing, stats
+from rematlab.results.answer import extra_time, step_time
 from rematlab.results.cost import cost_text, duration_text, three_digits
+from rematlab.results.overview import HOW_TO_READ, Overview, overview
 from rematlab.results.ownership import Output, check_folder
+from rematlab.results.paper_table import paper_table
 from rematlab.results.parallel import mapped
 from rematlab.results.peak import are_estimates
 from rematlab.results.ranking import Row
-from rematlab.results.scenarios import NO_NEWS, describe, scenario_places, varying
-from rematlab.results.schema import FITS, SCENARIO
+from rematlab.results.scenarios import fixed_settings, scenario_places
+from rematlab.results.schema import FITS
 from rematlab.runtime.files import names_in
 from rematlab.spec.cell import KERNELS
 from rematlab.spec.target import LOCAL
-from rematlab.spec.units import count_of, format_bytes, format_seconds
+from rematlab.spec.units import format_bytes, format_seconds
 
 DPI = 120
 _FILTERED = b'<meta name="rematlab-filter"'
@@ -49,7 +51,7 @@ def check_report(folder: Path, wanted: Iterable[Drawing], image_format: str) -> 
     """Refuse if something of the user's is in the way of the page, or of these figures."""
     figures = [_file(one, suffix) for one in wanted for suffix in ("png", image_format)]
     check_folder(folder / files.FIGURES)
-    Output(folder).check([files.PAGE, *figures])
+    Output(folder).check([files.PAGE, files.LATEX, files.MARKDOWN, *figures])
 
 
 def _draw(suffixes: set[str], width: float | None, drawing: Drawing) -> dict[str, bytes]:
@@ -69,34 +71,17 @@ def _draw(suffixes: set[str], width: float | None, drawing: Drawing) -> dict[str
 
 
 def _caveats(summary: pd.DataFrame) -> list[str]:
+    """What the page says of the numbers, beyond the notes that the terminal has too."""
     caveats = []
-    if unfinished := summary["missing"].notna().sum():
-        caveats.append(
-            f"This run is unfinished: {unfinished} cells have jobs to come, listed below."
-        )
-    if wrong := summary["status"].eq("wrong").sum():
-        caveats.append(f"Wrong gradients in {wrong} of the cells. They are left out of the advice.")
-    if host_noise(summary[["round_spread", "other_load"]].to_dict("records")):
-        were_raced = "relative_time" in summary and summary["relative_time"].notna().any()
-        caveats.append(
-            "The host was noisy. Ratios are from steps taken in turns, which cancels most of that; "
-            "the times themselves are less sure."
-            if were_raced
-            else "The host was noisy, so the times and their ratios are less sure."
-        )
     if summary["platform"].eq("cpu").any():
         caveats.append(
             "These numbers are a CPU's. A GPU or TPU lays out memory differently, and may rank the "
             "policies differently."
         )
-    if summary["device_kind"].eq("cpu (virtual)").any():
-        caveats.append("Several devices means virtual ones, which share the same cores.")
+    # With several counts, the sentences on scaling say this.
+    if summary["device_kind"].eq("cpu (virtual)").any() and summary["devices"].nunique() == 1:
+        caveats.append("The devices are virtual ones, which share the same cores.")
     estimates, has_time = are_estimates(summary), summary["estimated_step_s"].notna()
-    if estimates.any():
-        caveats.append(
-            f"Not compiled: the memory and time of {count_of(estimates.sum(), 'cell')} are "
-            "estimates, not the compiler's. Confirm a close fit with compile: true."
-        )
     if (has_time & ~estimates).any():
         caveats.append(
             "Compiled cells with a target are for hardware that was not present, so their times "
@@ -114,21 +99,17 @@ def _caveats(summary: pd.DataFrame) -> list[str]:
     return caveats
 
 
-def _warnings(records: list[Row]) -> dict[tuple[str, str], list[str]]:
-    """The policies that have a warning, by scenario and that warning."""
-    policies = defaultdict(list)
-    for row in sorted(records, key=lambda row: row["scenario"]):
-        for warning in filter(None, (row["warnings"] or "").split(" | ")):
-            policies[row["scenario"], warning].append(row["policy"])
+def _warnings(records: list[Row], said: list[str]) -> dict[str, dict[str, list[str]]]:
+    """The policies that have a warning, by that warning and their scenario."""
+    policies: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in records:
+        own = [one for one in (row["warnings"] or "").split(" | ") if one and one not in said]
+        for warning in own:
+            policies[warning][row["scenario"]].append(row["policy"])
     return policies
 
 
-def _context(summary: pd.DataFrame) -> dict[str, Any]:
-    axes = varying(summary)
-    fixed = [
-        n for n in SCENARIO[2:-1] if n not in axes and summary[n].replace("", None).nunique() == 1
-    ]
-    settings = (describe(name, summary[name].dropna().iloc[0]) for name in fixed)
+def _context(summary: pd.DataFrame, found: Overview) -> dict[str, Any]:
     rows = summary.assign(
         scenario=pd.Series({i: title for title, own in scenario_places(summary) for i in own}),
         extra_flops=summary["executed_flops"] / summary["model_flops"] - 1,
@@ -138,18 +119,21 @@ def _context(summary: pd.DataFrame) -> dict[str, Any]:
         ["device_kind", "host", "cpu", "cores", "versions", "flags"]
     ].dropna(subset="device_kind")
     return {
-        "answers": answers(summary),
+        "overview": found,
+        "how_to_read": HOW_TO_READ,
+        "colors": {name: one["color"] for name, one in policy_styles(summary["policy"]).items()},
         "sizings": sizing.sizings(records),
         "has_one_policy": summary["policy"].nunique() == 1,
-        "caveats": _caveats(summary),
-        "settings": [words for words in settings if words not in NO_NEWS],
+        "caveats": [*found.notes, *_caveats(summary)],
+        "settings": fixed_settings(summary),
         "rows": records,
         "split": [row for row in records if row["splits"]],
-        "warnings": _warnings(records),
+        "warnings": _warnings(records, found.shared_warnings),
         "failed": [row for row in records if row["status"] not in FITS or row["missing"]],
         "statuses": summary["status"].value_counts().to_dict(),
         "hardware": hardware.drop_duplicates().fillna("").to_dict("records"),
         "stats": stats,
+        "has_intervals": summary["step_s_low"].notna().any(),
         "has_estimates": summary["estimated_step_s"].notna().any(),
         "runs_steps": summary["target"].eq(LOCAL).any() or summary["step_s"].notna().any(),
         "has_estimated_memory": are_estimates(summary).any(),
@@ -172,7 +156,7 @@ def write_report(
     width: float | None = None,
     residuals: pd.DataFrame | None = None,
 ) -> Path:
-    """Draw the figures into `folder/figures`, `width` inches wide, and write `report.html`."""
+    """Draw the figures into `folder/figures`, `width` inches wide; write the page and tables."""
     summary = summary.reset_index(drop=True)
     wanted = list(drawings(summary, timeline, selection.source if selection else folder, residuals))
     suffixes = {"png", image_format}
@@ -193,10 +177,13 @@ def write_report(
     environment.filters |= {"layout": sizing.layout_of, "plan": sizing.plan_of}
     environment.filters |= {"config": sizing.training_config, "device_hours": sizing.device_hours}
     template = environment.get_template("page.html")
-    page = template.render(pictures=pictures, selection=selection, **_context(summary))
+    found = overview(summary)
+    page = template.render(pictures=pictures, selection=selection, **_context(summary, found))
+    table = paper_table(summary, found.answers)
+    tables = {files.LATEX: markup.latex(table), files.MARKDOWN: markup.markdown(table)}
     figures = {_file(one, suffix): own[suffix] for one, own in drawn for suffix in own}
     # A figure of ours that was not drawn again would show other data than the report.
     present = [f"{files.FIGURES}/{name}" for name in names_in(folder / files.FIGURES)]
     (folder / files.FIGURES).mkdir(parents=True, exist_ok=True)
-    Output(folder).write({**figures, files.PAGE: page}, remove=present)
+    Output(folder).write({**figures, **tables, files.PAGE: page}, remove=present)
     return folder / files.PAGE

@@ -1,7 +1,7 @@
 """From a summary to the answer: for each scenario, which policy to use at what memory."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -34,37 +34,52 @@ class Answer:
     """One scenario's advice. The last rung is the fastest policy that fits.
 
     Attributes:
-        winner: That policy, if it beats every other one, and does not only win a tie.
+        rows: All of the scenario's.
+        tied: The policies whose cost cannot be told from the last rung's.
+        verdict: Why there is no rung, or what makes the last less than a clear winner; or empty.
     """
 
     title: str
+    rows: Sequence[Row]
     rungs: Sequence[Rung]
-    winner: str | None
+    tied: Sequence[str]
     verdict: str
+
+    @property
+    def policy(self) -> str:
+        """The last rung's policy, or a few words in its place."""
+        if self.rungs:
+            return self.rungs[-1].row["policy"]
+        return "nothing fits" if any(row["status"] == "oom" for row in self.rows) else "no result"
+
+
+def _with_interval(row: Row, column: str, words: Callable[[float], str]) -> str:
+    """One round has no interval, and its cell a warning that says so."""
+    middle, low, high = (row[f"{column}{end}"] for end in ("", "_low", "_high"))
+    if pd.isna(low):
+        return words(middle)
+    if not stats.is_informative(low, high):
+        return f"{words(middle)} (interval unknown)"
+    return f"{words(middle)} ({words(low)} to {words(high)})"
 
 
 def step_time(row: Row) -> str:
     """A row's measured time, with its interval."""
-    if pd.isna(row["step_s_low"]):
-        return f"{format_seconds(row['step_s'])} (one round)"
-    middle, low, high = (format_seconds(row[f"step_s{end}"]) for end in ("", "_low", "_high"))
-    return f"{middle} ({low} to {high})"
+    return _with_interval(row, "step_s", format_seconds)
 
 
 def extra_time(row: Row) -> str:
     """A row's time over its baseline's, such as `+12% (+8% to +16%)`."""
-    middle, low, high = (row[f"relative_time{end}"] for end in ("", "_low", "_high"))
-    ends = "one round" if pd.isna(low) else f"{low - 1:+z.0%} to {high - 1:+z.0%}"
-    return f"{middle - 1:+z.0%} ({ends})"
+    return _with_interval(row, "relative_time", lambda ratio: f"{ratio - 1:+z.0%}")
 
 
 def _measured_cost(row: Row, top: Row, cost: str) -> str:
     if cost == "step_s":
-        extra = f", {row['step_s'] / top['step_s'] - 1:+z.0%} over {top['policy']}"
+        extra = f", {row['step_s'] / top['step_s'] - 1:+z.0%} time over {top['policy']}"
         return step_time(row) + ("" if row is top else extra)
     if row["policy"] == row["baseline"]:
         return step_time(row)
-    extra = f"{extra_time(row)} over {row['baseline']}"
+    extra = f"{extra_time(row)} time over {row['baseline']}"
     return f"{step_time(row)}, {extra}" if row is top else extra
 
 
@@ -76,8 +91,8 @@ def _cost(row: Row, top: Row, cost: str) -> str:
     if cost in MEASURED:
         return f"{_measured_cost(row, top, cost)}; {flops}"
     if cost == "estimated_step_s":
-        return f"about {format_seconds(row[cost])} (estimated); {flops}"
-    return f"{flops} (counted, not timed)"
+        return f"about {format_seconds(row[cost])}; {flops}"
+    return flops
 
 
 def _planners_plan(row: Row) -> str:
@@ -85,9 +100,14 @@ def _planners_plan(row: Row) -> str:
     return f". The plan: {Plan.from_dict(json.loads(row['plan'])).describe()}" if is_planned else ""
 
 
+def listed(words: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
 def _listing(rows: Sequence[Row]) -> str:
-    more = f" and {len(rows) - 4} more" if len(rows) > 4 else ""
-    return ", ".join(row["policy"] for row in rows[:4]) + more
+    more = [f"{len(rows) - 4} more"] if len(rows) > 4 else []
+    return listed([row["policy"] for row in rows[:4]] + more)
 
 
 def _nothing_fits(rows: Sequence[Row]) -> str:
@@ -96,54 +116,42 @@ def _nothing_fits(rows: Sequence[Row]) -> str:
         verdict = "Nothing fits, by estimate" if is_estimate(least) else "Nothing fits"
         return f"{verdict}. The smallest is {least['policy']}: {least['reason']}."
     if reasons := [row["reason"] for row in rows if pd.notna(row["reason"])]:
-        return f"No usable result: {reasons[0]}."
-    return "No usable result: these plans cannot show their saving on this backend."
+        return f"There is no usable result: {reasons[0]}."
+    return "There is no usable result: these plans cannot show their saving on this backend."
 
 
-def _verdict(choice: Choice, cost: str) -> str:
+def _tie(choice: Choice, cost: str) -> str:
     row, tied = choice
-    fastest = f"{'Fastest' if cost in MEASURED else 'Fastest, by estimate'}: {row['policy']}"
-    if not tied:
-        return f"{fastest}."
     flops = row["executed_flops"]
     if pd.isna(flops):
         reason = ""
     elif all(flops * (1 + SAME_FLOPS) < other["executed_flops"] for other in tied):
-        reason = ", and has the fewest FLOPs"
+        reason = ", and is chosen because it has the fewest FLOPs"
     else:
         reason = ", and has no more FLOPs"
     if cost in MEASURED and row["rounds"] < 2:
-        return f"Use {row['policy']}. It was timed only once, so it ties with the others{reason}."
-    return f"{fastest}. It ties in time with {_listing(tied)}{reason}."
-
-
-def host_noise(rows: Sequence[Row]) -> str | None:
-    """What shows that the host was noisy while these rows were timed; None if nothing does."""
-    signs = []
-    for column, limit, words in (
-        ("round_spread", stats.NOISY_SPREAD, "a policy's rounds differ by up to {:.0%}"),
-        ("other_load", stats.BUSY_HOST, "other processes used up to {:.0%} of the cores"),
-    ):
-        worst = max((row[column] for row in rows if pd.notna(row.get(column))), default=0)
-        if worst > limit:
-            signs.append(words.format(worst))
-    return f"The host was noisy: {', and '.join(signs)}." if signs else None
+        return (
+            f"The policy {row['policy']} was timed only once, so it ties with the others{reason}."
+        )
+    time = "time" if cost in MEASURED else "estimated time"
+    return f"The policy {row['policy']} ties in {time} with {_listing(tied)}{reason}."
 
 
 def _answer(title: str, rows: Sequence[Row]) -> Answer:
     options, cost = ranking.candidates(rows)
     if not options:
-        return Answer(title, [], None, _nothing_fits(rows))
-    ladder, winner = ranking.ladder(options, cost), None
+        return Answer(title, rows, [], [], _nothing_fits(rows))
+    ladder, choice, verdict = ranking.ladder(options, cost), ranking.choose(options, cost), ""
     rungs = [Rung(row, _cost(row, ladder[-1], cost) + _planners_plan(row)) for row in ladder]
-    if len(options) == 1:
-        verdict = "No other policy to compare with."
+    if len(options) == 1 < len(rows):
+        others_fail = sum(row["status"] == "oom" for row in rows) == len(rows) - 1
+        verdict = f"No other policy {'fits' if others_fail else 'has a result to compare'}."
     elif cost not in TIMES:
-        verdict = f"Not timed, so ranked by {'FLOPs' if cost == 'executed_flops' else 'memory'}."
-    else:
-        choice = ranking.choose(options, cost)
-        verdict, winner = _verdict(choice, cost), None if choice.tied else choice.row["policy"]
-    return Answer(title, rungs, winner, " ".join(filter(None, (verdict, host_noise(options)))))
+        by = "their counted FLOPs" if cost == "executed_flops" else "their memory"
+        verdict = "No step was timed" + f", so policies are ranked by {by}" * (len(rows) > 1) + "."
+    elif choice.tied:
+        verdict = _tie(choice, cost)
+    return Answer(title, rows, rungs, [row["policy"] for row in choice.tied], verdict)
 
 
 def answers(summary: pd.DataFrame) -> list[Answer]:

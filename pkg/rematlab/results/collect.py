@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rematlab.results import files, schema
+from rematlab.results.best import with_best
 from rematlab.results.cell_row import CellFiles, CellResult, cell_result
 from rematlab.results.ownership import Output, check_folder
 from rematlab.results.parallel import mapped
@@ -59,7 +60,7 @@ def _summary(results: Sequence[CellResult]) -> pa.Table:
         pairs = [pair for result in own for pair in result.pairs]
         relative |= relative_columns([result.row for result in own], pairs)
     rows = [result.row | relative.get(result.row["cell"], {}) for result in results]
-    return to_table(rows, schema.SUMMARY)
+    return with_best(to_table(rows, schema.SUMMARY))
 
 
 def tables_of(cells: Sequence[CellFiles]) -> dict[str, pa.Table]:

@@ -53,6 +53,8 @@ def _with_range(row: Row, column: str, unit: str = "", scale: float = 1) -> str:
     text = f"{three_digits(row[column] / scale)} {unit}".rstrip()
     if not (middle and low and high):
         return text
+    if not stats.is_informative(low, high):
+        return f"{text} (range unknown)"
     return f"{text} ({three_digits(low / scale)} to {three_digits(high / scale)})"
 
 

@@ -5,6 +5,7 @@ a jaxpr, the files beside it must bear it out.
 """
 
 import base64
+import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -26,6 +27,20 @@ def is_remnant(content: bytes) -> bool:
     """Whether this is what a crash leaves: nothing, zeros, or the start of a Parquet file."""
     is_parquet = _PARQUET.startswith(content[:4])
     return not content.strip(b"\0") or (is_parquet and _PARQUET not in content[4:][-4096:])
+
+
+def _signature(text: str) -> str:
+    return f"Written by rematlab, checksum {hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+def signed(text: str, comment: str) -> str:
+    """The text and then a line in the format `comment`, by which it is known until it is edited."""
+    return f"{text}{comment.format(_signature(text))}\n"
+
+
+def _is_signed(path: Path) -> bool:
+    *lines, last = path.read_text(encoding="utf-8").splitlines(keepends=True)
+    return _signature("".join(lines)) in last
 
 
 def _is_table(path: Path) -> bool:
@@ -110,6 +125,8 @@ _FORMS: dict[str, dict[str, Callable[[Path], bool]]] = {
         "*.parquet": _is_table,
         files.CSV: _is_csv,
         files.PAGE: _is_page,
+        files.LATEX: _is_signed,
+        files.MARKDOWN: _is_signed,
         **{f"{files.FIGURES}/*.{suffix}": _is_figure for suffix in files.FIGURE_FORMATS},
         files.PLAN: _is_plan,
         files.JAXPR: lambda path: _is_jaxpr(path) or _is_table(path),

@@ -40,13 +40,6 @@ def candidates(rows: Sequence[Row]) -> tuple[list[Row], str]:
     return sorted(known, key=lambda row: (peak(row), row[cost])), cost
 
 
-def pareto_front(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that no other beats in both memory and cost, going by point values."""
-    usable, cost = candidates(rows.assign(place=range(len(rows))).to_dict("records"))
-    ordered = rows.iloc[[row["place"] for row in usable]]
-    return ordered[~(ordered[cost] >= ordered[cost].cummin().shift())]
-
-
 def is_cheaper(a: Row, b: Row, cost: str) -> bool:
     """Whether `a` costs less than `b` beyond the error of the column `cost`."""
     if cost == "relative_time":
@@ -98,3 +91,13 @@ def ladder(options: Sequence[Row], cost: str) -> list[Row]:
         else:
             rows, options = [chosen, *rows], smaller
     return rows
+
+
+def pareto_front(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of one scenario that are worth having, by rising memory: those of its `ladder`.
+
+    A difference of cost within the error counts as none, so this may differ from the front of the
+    point values.
+    """
+    options, cost = candidates(rows.assign(place=range(len(rows))).to_dict("records"))
+    return rows.iloc[[row["place"] for row in ladder(options, cost)]]

@@ -12,6 +12,7 @@ import pandas as pd
 
 from rematlab.results.scenarios import NO_NEWS, describe, varying
 from rematlab.results.schema import FITS, SUMMARY
+from rematlab.results.stats import is_informative
 from rematlab.spec.layout import PARALLEL_KEYS
 
 # Below this parallel efficiency, more devices are said not to pay.
@@ -134,7 +135,8 @@ def _remark(sweep: Sweep) -> str:
     first, last = points[0], points[below[0] if below else -1]
     how = sweep.source
     if sweep.source == "measured":
-        how += f", {last['efficiency_low']:.0%} to {last['efficiency_high']:.0%}"
+        low, high = last["efficiency_low"], last["efficiency_high"]
+        how += f", {low:.0%} to {high:.0%}" if is_informative(low, high) else ", interval unknown"
     if fastest["policy"].nunique() > 1:
         how += ", with the fastest policy that fits at each count"
     evidence = (

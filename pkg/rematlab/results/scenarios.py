@@ -55,7 +55,17 @@ def describe(name: str, value: Any) -> str:
     return str(value) if name in ("dtype", "optimizer", "sharding") else f"{name} {value}"
 
 
-def _title(names: list[str], values: Sequence[Any]) -> str:
+def fixed_settings(summary: pd.DataFrame) -> list[str]:
+    """The settings that all rows share, in words."""
+    axes = varying(summary)
+    names = (name for name in SCENARIO[2:-1] if name in summary and name not in axes)
+    known = {name: summary[name].replace("", None).dropna().unique() for name in names}
+    words = (describe(name, values[0]) for name, values in known.items() if len(values) == 1)
+    return [word for word in words if word not in NO_NEWS]
+
+
+def title_of(names: Sequence[str], values: Sequence[Any]) -> str:
+    """These settings in words, without those that say nothing. The first is the model."""
     words = map(describe, names, values)
     return ", ".join([next(words), *(word for word in words if word not in NO_NEWS)])
 
@@ -66,7 +76,7 @@ def scenario_places(summary: pd.DataFrame) -> list[tuple[str, np.ndarray]]:
     keys = summary[names].reset_index(drop=True)
     places = keys.groupby(keys.groupby(names, dropna=False, sort=False).ngroup()).indices.values()
     values = keys.astype(object).to_numpy()
-    return [(_title(names, values[own[0]]), own) for own in places]
+    return [(title_of(names, values[own[0]]), own) for own in places]
 
 
 def scenarios(summary: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:

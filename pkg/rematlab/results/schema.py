@@ -17,7 +17,12 @@ TIME_PARTS = {
 
 
 class Column(NamedTuple):
-    """`source` is setting, environment, outcome, counted, compiler, measured or estimated."""
+    """One column of a table.
+
+    Attributes:
+        source: setting, environment, outcome, counted, compiler, measured or estimated; or derived,
+            if the value is taken from another column.
+    """
 
     type: str
     source: str
@@ -65,7 +70,12 @@ _SETTINGS = _table(
     ("target_spec", "string", "Every figure of a target that was not present, as JSON."),
     ("ignored", "string", "Settings that a user's model does not take. Their columns are null."),
     ("plan", "string", "The resolved plan, as JSON. It is a valid plan file."),
-    ("splits", "string", "The plan's splits in words, separated by `; `. Null if it has none."),
+    (
+        "splits",
+        "string",
+        "The plan's splits in words, such as `split the 8,192 tokens of logits (model.py:41) "
+        "into 16 pieces`, separated by `; `. Null if it has none.",
+    ),
     ("maxtext_flags", "string", "For a target, the flags that run the cell in MaxText, if it can."),
     ("tokens", "int64", "To train on, as configured."),
     ("price", "double", "Of one device for an hour, as configured."),
@@ -104,8 +114,17 @@ _COUNTED = _table(
     ("executed_flops", "double", "Matmul FLOPs under this plan."),
     ("param_bytes", "int64", "Parameters on the device."),
     ("optimizer_bytes", "int64", "Optimizer state on the device."),
-    ("gradient_bytes", "int64", "Gradients that exist at one time."),
-    ("saved_bytes", "int64", "Tensors on the device when the forward pass ends."),
+    (
+        "gradient_bytes",
+        "int64",
+        "Gradients that exist at one time. Null for your own step under splits or microbatches.",
+    ),
+    (
+        "saved_bytes",
+        "int64",
+        "Tensors on the device when the forward pass ends. Null for your own step under splits or "
+        "microbatches.",
+    ),
 )
 _COMPILER = _table(
     "compiler",
@@ -120,8 +139,18 @@ _COMPILER = _table(
 )
 _CHECKED = _table(
     "measured",
-    ("measured_peak_bytes", "int64", "Peak memory while the step ran."),
-    ("grad_error", "double", "Relative norm of the difference from the plain step's gradient."),
+    (
+        "measured_peak_bytes",
+        "int64",
+        "Peak memory while the step ran. Null on an accelerator if an earlier peak, such as the "
+        "autotuner's, hides it.",
+    ),
+    (
+        "grad_error",
+        "double",
+        "Relative norm of the difference from the plain step's gradient. For your own step under "
+        "splits or microbatches, it is taken over all of the step's floating-point results.",
+    ),
     ("update_error", "double", "The same for the change in the weights, for a user's model."),
     ("grad_check", "string", "The shape that `grad_error` was taken at."),
     ("reconstruction_error", "double", "Relative error of the input that `reversible` rebuilds."),
@@ -133,8 +162,18 @@ _TIMED = _table(
     ("step_s_high", "double", "Its upper end."),
     ("rounds", "int64", "Processes that were timed."),
     ("round_spread", "double", "How much slower the slowest process was than the fastest."),
-    ("baseline", "string", "`none` if it was timed, or else the scenario's first policy that was."),
-    ("relative_time", "double", "Step time over the baseline's, from steps taken in turns."),
+    (
+        "baseline",
+        "string",
+        "The policy that `relative_time` refers to. Of the scenario's largest group of policies "
+        "that were raced together, it is `none`, or else the first.",
+    ),
+    (
+        "relative_time",
+        "double",
+        "Step time over the baseline's, from steps taken in turns. Null for a cell that could not "
+        "be raced.",
+    ),
     ("relative_time_low", "double", "Its 95% interval. Null for one round; 1 for the baseline."),
     ("relative_time_high", "double", "Its upper end."),
     ("tokens_per_s", "double", "Null for models without a sequence."),
@@ -166,6 +205,23 @@ _ESTIMATED = _table(
     ("cost_low", "double", "From `train_hours_low`."),
     ("cost_high", "double", "Its upper end."),
 )
+_BEST = _table(
+    "derived",
+    (
+        "best_peak_bytes",
+        "int64",
+        "The first that is known of `measured_peak_bytes`, `peak_bytes` and "
+        "`estimated_peak_bytes`.",
+    ),
+    ("best_peak_source", "string", "How that was obtained: measured, compiler or estimated."),
+    (
+        "best_step_s",
+        "double",
+        "`step_s`, or else `estimated_step_s`. Null for a cell that does not fit or failed.",
+    ),
+    ("best_step_source", "string", "How that was obtained: measured or estimated."),
+)
+BEST = tuple(_BEST)
 
 SUMMARY = (
     _SETTINGS
@@ -177,6 +233,7 @@ SUMMARY = (
     | _LOAD
     | _ESTIMATED
     | _ENVIRONMENT
+    | _BEST
 )
 KEY = {name: SUMMARY[name] for name in ("cell", "model", "policy", "devices")}
 STEPS = (
@@ -195,7 +252,12 @@ STEPS = (
 )
 RESIDUALS = KEY | _table(
     "counted",
-    ("part", "string", "embed, stack N or head; for your own step, `step` or `all devices`."),
+    (
+        "part",
+        "string",
+        "embed, stack N or head. For your own step it is `step`, or `all devices` if it has "
+        "several, whose sizes are then given together.",
+    ),
     ("module", "string", "For your own step, the path of modules or functions that made it."),
     ("name", "string", "The tensor's checkpoint name, or else the operation that made it."),
     ("source", "string", "The line that made it."),

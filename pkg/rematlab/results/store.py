@@ -105,9 +105,15 @@ def read_checked(folder: str | os.PathLike[str], name: str) -> pa.Table:
     for column in _IN_EVERY_RELEASE:
         if column in TABLES[name] and column not in table.column_names:
             raise InputError(f"{path}: lacks the column {column}. Use the file that a run wrote")
-    return with_columns(table, TABLES[name])
+    table = with_columns(table, TABLES[name])
+    if name != "summary":
+        return table
+    # Few readers of records need this, and it is slow to import.
+    from rematlab.results.best import with_best
+
+    return with_best(table)
 
 
 def read_summary(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    """The summary of a results folder: one row per cell, with the columns of docs/results.md."""
+    """The summary of a results folder: one row per cell, with every column of this release."""
     return read_checked(folder, "summary").to_pandas()
