@@ -91,7 +91,7 @@ def test_estimates_within_their_error_are_a_tie_and_say_what_they_are():
     ]
     (answer,) = answers(frame(rows))
     assert [rung.row["policy"] for rung in answer.rungs] == ["a", "b"]
-    assert answer.verdict == "The policy b ties in estimated time with c, and has no more FLOPs."
+    assert answer.verdict == "The policy b ties in time with c."
     assert all(rung.cost.startswith("about ") for rung in answer.rungs)
 
 
@@ -115,9 +115,7 @@ def test_a_tie_goes_to_the_fewest_flops_and_not_to_the_least_memory():
     rows = [row("none", 90, DRIFTING, **raced(1, 0)), row("full", 88, DRIFTING, **raced(0.95, 0.2))]
     (answer,) = answers(frame(rows))
     assert [rung.row["policy"] for rung in answer.rungs] == ["full", "none"]
-    assert answer.verdict == (
-        "The policy none ties in time with full, and is chosen because it has the fewest FLOPs."
-    )
+    assert answer.verdict == ("The policy none ties in time with full.")
 
 
 def test_a_wide_interval_does_not_bring_back_a_plan_that_another_clearly_beats():

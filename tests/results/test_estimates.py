@@ -61,7 +61,7 @@ def test_where_nothing_fits_the_smallest_estimate_is_named():
     sizes = {"none": 9000, "full": 3000}
     rows = [estimated(name, size, status="oom", reason="large") for name, size in sizes.items()]
     (answer,) = answers(frame(rows))
-    assert answer.verdict == "Nothing fits, by estimate. The smallest is full: large."
+    assert answer.verdict == "Nothing fits. The smallest policy is full: large."
 
 
 def test_figures_draw_the_estimate_and_say_so():

@@ -38,7 +38,7 @@ def test_the_map_and_its_sentences_say_where_the_best_policy_changes():
     assert found.findings[:2] == [
         "For vit_s, the best policy changes with the device count: b on 2 to 4 devices and a on "
         "8 devices.",
-        "On 4 devices, the best policy changes with the model: a for vit_t and b for vit_s.",
+        "On 4 devices, the best policy changes with the model: a for vit_t; b for vit_s.",
     ]
 
 

@@ -113,8 +113,7 @@ def _listing(rows: Sequence[Row]) -> str:
 def _nothing_fits(rows: Sequence[Row]) -> str:
     if sized := [row for row in rows if row["status"] == "oom" and pd.notna(peak(row))]:
         least = min(sized, key=peak)
-        verdict = "Nothing fits, by estimate" if is_estimate(least) else "Nothing fits"
-        return f"{verdict}. The smallest is {least['policy']}: {least['reason']}."
+        return f"Nothing fits. The smallest policy is {least['policy']}: {least['reason']}."
     if reasons := [row["reason"] for row in rows if pd.notna(row["reason"])]:
         return f"There is no usable result: {reasons[0]}."
     return "There is no usable result: these plans cannot show their saving on this backend."
@@ -122,19 +121,9 @@ def _nothing_fits(rows: Sequence[Row]) -> str:
 
 def _tie(choice: Choice, cost: str) -> str:
     row, tied = choice
-    flops = row["executed_flops"]
-    if pd.isna(flops):
-        reason = ""
-    elif all(flops * (1 + SAME_FLOPS) < other["executed_flops"] for other in tied):
-        reason = ", and is chosen because it has the fewest FLOPs"
-    else:
-        reason = ", and has no more FLOPs"
     if cost in MEASURED and row["rounds"] < 2:
-        return (
-            f"The policy {row['policy']} was timed only once, so it ties with the others{reason}."
-        )
-    time = "time" if cost in MEASURED else "estimated time"
-    return f"The policy {row['policy']} ties in {time} with {_listing(tied)}{reason}."
+        return f"The policy {row['policy']} was timed only once, so it ties with the others."
+    return f"The policy {row['policy']} ties in time with {_listing(tied)}."
 
 
 def _answer(title: str, rows: Sequence[Row]) -> Answer:

@@ -69,7 +69,8 @@ def latex(table: PaperTable) -> str:
     caption = f"\\caption{{{_latex_text(table.caption)}}}\\label{{tab:rematlab}}"
     size = r"\small\setlength{\tabcolsep}{4pt}"
     if sum(map(len, table.groups)) <= MAX_FLOAT_ROWS:
-        parts = [r"% Needs \usepackage{booktabs}.", r"\begin{table*}", r"\centering", caption, size]
+        parts = [r"% Needs \usepackage{booktabs}.", r"\begin{table*}", r"\centering", caption]
+        parts += [r"\smallskip" + size]
         parts += [r"\begin{tabular}" + columns, *head, *body, r"\end{tabular}", r"\end{table*}"]
     else:
         parts = [

@@ -15,7 +15,8 @@ from rematlab.spec.units import count_of
 
 HOW_TO_READ = (
     "Each line gives the fastest policy for a device that has at least that much memory. A policy "
-    "is left out if it is no better than one that needs less."
+    "is left out if it is no better than one that needs less. Of policies that tie in time, the "
+    "one with the fewest FLOPs is chosen."
 )
 
 
@@ -66,12 +67,13 @@ def _host_noise(summary: pd.DataFrame) -> list[str]:
         for name, limit, words in limits
         if summary[name].gt(limit).any()
     ]
-    were_raced = "relative_time" in summary and summary["relative_time"].notna().any()
+    baselines = summary.get("baseline", summary["policy"])
+    were_raced = (baselines.notna() & baselines.ne(summary["policy"])).any()
     effect = (
         "Ratios between policies come from steps taken in turns, which cancels most of that, but "
         "the times themselves are less sure."
         if were_raced
-        else "The times and their ratios are less sure for it."
+        else "That makes the times less sure."
     )
     return [f"The host was noisy: {', and '.join(signs)}. {effect}"] if signs else []
 

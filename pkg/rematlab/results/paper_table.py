@@ -6,14 +6,16 @@ from typing import NamedTuple
 import pandas as pd
 
 from rematlab.results import stats
-from rematlab.results.answer import Answer
+from rematlab.results.answer import Answer, listed
 from rematlab.results.cost import HOURS_PER_DAY, three_digits
 from rematlab.results.peak import is_estimate, peak
+from rematlab.results.scaling import VIRTUAL
 from rematlab.results.scenarios import fixed_settings, title_of, varying
 from rematlab.results.schema import FITS
 from rematlab.spec.values import Row
 
 ABOUT, FRONT, UNKNOWN = "≈", "†", "–"
+_BASELINE = "baseline"
 _NOT_RUN = {"oom": "does not fit", "wrong": "wrong result", "timeout": "timed out"}
 
 
@@ -64,6 +66,7 @@ class _Figures:
         self._peak_is_estimated = {is_estimate(row) for row in sizes}
         self._time_is_estimated = {not row.get("step_s") for row in timed}
         is_large = max(map(peak, sizes), default=0) >= 2**30
+        self._are_virtual = any(row.get("device_kind") == VIRTUAL for row in rows)
         is_slow = max((self._seconds(row) or 0 for row in timed), default=0) >= 1
         self._byte_unit, self._bytes = ("GiB", 2**30) if is_large else ("MiB", 2**20)
         self._time_unit, self._per_second = ("s", 1) if is_slow else ("ms", 1000)
@@ -82,6 +85,15 @@ class _Figures:
             return _with_interval(row, "step_s", words)
         return mark + words(seconds) if (seconds := self._seconds(row)) else None
 
+    def _throughput(self, row: Row) -> float | None:
+        """It is printed without an interval, so only where the step time has a known one."""
+        if self._are_virtual or not self._seconds(row):
+            return None
+        if not row.get("step_s"):
+            return row.get("estimated_tokens_per_s")
+        low, high = row.get("step_s_low"), row.get("step_s_high")
+        return row.get("tokens_per_s") if low and high and stats.is_informative(low, high) else None
+
     def of(self, row: Row) -> dict[tuple[str, str], str | None]:
         """A row's figures by heading and unit; None where one is unknown."""
         size_mark = ABOUT * (is_estimate(row) and len(self._peak_is_estimated) > 1)
@@ -89,11 +101,10 @@ class _Figures:
         size, seconds, extra = peak(row), self._seconds(row), None
         if seconds and row.get("relative_time"):
             is_baseline = row["policy"] == row["baseline"]
-            extra = "baseline" if is_baseline else _with_interval(row, "relative_time", _percent)
+            extra = _BASELINE if is_baseline else _with_interval(row, "relative_time", _percent)
         flops = row.get("executed_flops") and row["executed_flops"] / row["model_flops"]
-        rate = seconds and row.get(
-            "tokens_per_s" if row.get("step_s") else "estimated_tokens_per_s"
-        )
+        # The days say the same, and a page has no room for both.
+        rate = None if row.get("tokens") else self._throughput(row)
         days = row.get("train_hours") and row["train_hours"] / HOURS_PER_DAY
         return {
             ("Memory", self._byte_unit): None
@@ -124,8 +135,8 @@ class _Figures:
 
 def _caption(summary: pd.DataFrame, settings: list[str], sources: list[str], text: str) -> str:
     """It explains only the marks that the table's `text` has."""
-    kinds = summary["device_kind"].dropna().unique()
-    hardware = f" on {', '.join(kinds)}" if len(kinds) else ""
+    kinds = list(summary["device_kind"].dropna().unique())
+    hardware = f" on {listed(kinds)}" if kinds else ""
     explained = {
         "[": "Brackets hold 95% intervals.",
         "[unknown]": "An interval is unknown if the rounds differ too much to give one.",
@@ -134,7 +145,11 @@ def _caption(summary: pd.DataFrame, settings: list[str], sources: list[str], tex
     }
     sentences = [f"The cost of each policy{hardware}.", *sources]
     sentences += [sentence for mark, sentence in explained.items() if mark in text]
-    if summary["device_kind"].eq("cpu (virtual)").any():
+    if "Training" in text:
+        tokens = listed([f"{count:,.0f}" for count in summary["tokens"].dropna().unique()])
+        cost = ", and its cost follows from the given prices" * ("Cost" in text)
+        sentences.append(f"Training is on {tokens} tokens{cost}.")
+    if summary["device_kind"].eq(VIRTUAL).any():
         sentences.append("Virtual devices share the same cores, so only their memory scales.")
     sentences.append(
         "The policy to use is in bold"
@@ -153,7 +168,8 @@ def paper_table(summary: pd.DataFrame, answers: Sequence[Answer]) -> PaperTable:
     ]
     figures = _Figures([row for rows in known for row in rows])
     values = [list(map(figures.of, rows)) for rows in known]
-    headings = [key for key in values[0][0] if any(one[key] for own in values for one in own)]
+    columns = {key: {one[key] for own in values for one in own} for key in values[0][0]}
+    headings = [key for key, texts in columns.items() if texts - {None, _BASELINE}]
     names, groups = ["model", *varying(summary)], []
     for answer, own in zip(answers, values, strict=True):
         first, front = answer.rows[0], [rung.row["policy"] for rung in answer.rungs]

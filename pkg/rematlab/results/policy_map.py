@@ -76,7 +76,7 @@ def _along_models(devices: str, line: Mapping[str, Answer]) -> str:
     if len(line) > MAX_SENTENCES + 1:
         return f"On {devices}, the best policy changes with {axis}, as the map shows."
     parts = [f"{answer.policy} for {model}" for model, answer in line.items()]
-    return f"On {devices}, the best policy changes with {axis}: {listed(parts)}."
+    return f"On {devices}, the best policy changes with {axis}: {'; '.join(parts)}."
 
 
 def policy_remarks(found: PolicyMap) -> list[str]:
@@ -92,7 +92,7 @@ def policy_remarks(found: PolicyMap) -> list[str]:
         is_all = len(usable) == sum(map(len, found.rows.values()))
         where = "in every scenario" if is_all else "wherever a policy can be used"
         if all(answer.policy == best for answer in usable):
-            return [f"The best policy does not change: it is the policy {best} {where}."]
+            return [f"The policy {best} is the best {where}."]
         return [f"The policy {best} is the best, or ties with the best, {where}."]
     remarks = [_along_counts(model, own) for model, own in rows.items() if _changes(own)]
     if (more := len(remarks) - MAX_SENTENCES) > 0:
