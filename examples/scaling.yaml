@@ -2,11 +2,11 @@
 # Memory and time are estimated, so this needs no GPU and no extra.
 compile: false
 models: [llama3_8b, llama3_70b]
-policies: [none, dots_with_no_batch_dims, save_qkv_proj, full]
+policies: [none, save_qkv_proj, full, streamed]
 target: h100
 devices: [8, 16, 32, 64]
 batch_size: 64 # global, which is strong scaling; set per_device_batch_size for weak scaling
-seq_len: 4096
+seq_len: 2048
 dtype: bfloat16
 optimizer: adamw
 sharding: fsdp

@@ -31,11 +31,13 @@ _MODULES = {
     "loop.peft_export": ("export_adapter",),
     "report.convergence": ("plot_convergence",),
     "results.store": ("read_summary",),
-    "report.fits": ("plot_fits", "plot_timeline"),
+    "report.fits": ("plot_fits",),
     "report.growth": ("plot_growth",),
     "report.memory": ("plot_memory_parts", "plot_predicted_memory"),
     "report.overhead": ("plot_overhead",),
     "report.pareto": ("plot_pareto",),
+    "report.scaling": ("plot_scaling",),
+    "report.timeline": ("plot_timeline",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -7,6 +7,12 @@ import rematlab
 from rematlab.report.page import write_report
 from tests.helpers import ROOT, cell, frame, made_up_row, raced
 
+PLOTS = ("pareto", "overhead", "growth", "scaling", "fits", "memory_parts", "predicted_memory")
+
+
+def legend(figure):
+    return [text.get_text() for text in figure.legends[0].texts]
+
 
 def race(error, medians=(1.0, 1.5, 2.0)):
     return frame(
@@ -29,10 +35,10 @@ def bars(ax):
 
 def test_the_front_and_the_overhead_show_the_ratios_with_their_intervals():
     (ax,) = rematlab.plot_pareto(race(0.05)).axes
-    assert ax.lines[0].get_xydata().tolist() == [[50, 1.2], [90, 1]]
+    assert ax.lines[0].get_xydata().tolist()[:2] == [[50, 1.2], [90, 1]]
     assert [[50, 1.143], [50, 1.26]] in bars(ax)
     assert not drawn(ax, PathCollection)
-    assert [[0.143, 1], [0.26, 1]] in bars(rematlab.plot_overhead(race(0.05)).axes[1])
+    assert [[0.143, 1], [0.26, 1]] in bars(rematlab.plot_overhead(race(0.05)).axes[0])
 
 
 def test_a_bar_that_leaves_its_axes_ends_in_a_mark_that_the_legend_explains():
@@ -40,13 +46,13 @@ def test_a_bar_that_leaves_its_axes_ends_in_a_mark_that_the_legend_explains():
     (ax,) = figure.axes
     marks = [one.get_offsets().tolist() for one in drawn(ax, PathCollection)]
     assert marks == [[[50, edge]] for edge in ax.get_ylim()]
-    assert "the interval goes on" in [text.get_text() for text in figure.legends[0].texts]
+    assert "the interval goes on" in legend(figure)
 
 
 def test_a_time_without_an_interval_is_not_drawn():
     once = race(0, medians=[1.0])
     assert "FLOPs" in rematlab.plot_pareto(once).axes[0].get_ylabel()
-    assert [ax.get_title() for ax in rematlab.plot_overhead(once).axes] == ["Extra FLOPs, counted"]
+    assert legend(rematlab.plot_overhead(once)) == ["bar: FLOPs, counted"]
     for medians, count in (([1.0], 0), ([1.0, 1.1], 2)):
         summary = frame([made_up_row(cell(devices=n), 10, medians) for n in (1, 2)])
         assert sum(len(bars(ax)) for ax in rematlab.plot_growth(summary, "devices").axes) == count
@@ -56,7 +62,8 @@ def test_a_line_joins_only_models_that_differ_in_depth_alone():
     models = ["vanilla", "vit_t", {"name": "deep", "base": "vit_t", "layers": 48}]
     summary = frame([made_up_row(cell(one), 10 + i, []) for i, one in enumerate(models)])
     lines = rematlab.plot_growth(summary).axes[0].lines
-    assert [line.get_ydata().tolist() for line in lines] == [[10], [11, 12]]
+    joined = [line for line in lines if line.get_linestyle() == "-"]
+    assert [line.get_ydata().tolist() for line in joined] == [[10], [11, 12]]
 
 
 def test_what_fits_shows_the_limit():
@@ -67,8 +74,16 @@ def test_a_table_of_the_first_release_is_drawn_as_pandas_reads_it():
     path = min((ROOT / "tests/release/v1").rglob("summary.parquet"))
     summary = pd.read_parquet(path)
     assert "relative_time" not in summary
-    for plot in (rematlab.plot_pareto, rematlab.plot_overhead, rematlab.plot_growth):
-        assert plot(summary).axes
+    for plot in PLOTS:
+        assert getattr(rematlab, f"plot_{plot}")(summary).axes
+
+
+@pytest.mark.parametrize("plot", PLOTS)
+def test_a_frame_without_results_is_said_to_have_nothing_to_draw(plot):
+    rows = race(0)[:0] if plot == "fits" else race(0).assign(params=None, status="timeout")
+    for summary in (rows, rows[:0]):
+        (ax,) = getattr(rematlab, f"plot_{plot}")(summary).axes
+        assert "No cell" in ax.texts[0].get_text()
 
 
 def test_figures_for_a_paper_have_its_width_and_truetype_fonts(tmp_path):

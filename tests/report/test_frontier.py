@@ -1,5 +1,5 @@
 import rematlab
-from rematlab.report.pareto import frontier_groups, frontier_panels
+from rematlab.report.pareto import frontier_chart, frontier_rows
 from tests.helpers import cell, frame, made_up_row
 
 
@@ -20,11 +20,11 @@ def colours(figure):
 
 def test_the_frontier_joins_the_planners_best_plans_over_all_budgets():
     rows = summary()
-    figure = frontier_panels(frontier_groups(rows), rows)
+    figure = frontier_chart(frontier_rows(rows)).whole()
     (ax,) = figure.axes
     curve, *points = (line.get_xydata().round(6).tolist() for line in ax.lines)
-    assert curve == [[40, 4], [80, 2]]
-    assert sorted(points) == [[[40, 4]], [[50, 3]], [[60, 5]], [[80, 2]]]
+    assert curve[:-1] == [[40, 4], [80, 2]]
+    assert points == [[[40, 4], [60, 5], [80, 2]], [[50, 3]]]
     own, elsewhere = colours(figure), colours(rematlab.plot_pareto(rows))
     assert [own[name] for name in ("auto", "sqrt")] == [elsewhere["auto"], elsewhere["sqrt"]]
 

@@ -13,5 +13,5 @@ def test_a_step_of_your_own_in_microbatches_is_left_out_and_not_drawn_as_saving_
     ]
     saved = [{"cell": "a", "part": "step", "module": "loss", "bytes": 8, "memory": "device"}]
     every = drawings(frame(rows), None, tmp_path, pd.DataFrame(saved))
-    (axes,) = next(one for one in every if one.name == "modules").draw().axes
-    assert [label.get_text() for label in axes.get_yticklabels()] == ["none"]
+    (legend,) = next(one for one in every if one.name == "modules").draw().legends
+    assert [label.get_text() for label in legend.texts] == ["none"]

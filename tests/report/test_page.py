@@ -124,5 +124,5 @@ def test_the_public_figures_draw_the_rows_they_are_given():
     assert rematlab.plot_overhead(summary).axes[0].patches[0].get_width() == pytest.approx(1 / 3)
     growth = rematlab.plot_growth(summary, "devices").axes[0].lines[0]
     assert growth.get_xydata().tolist() == [[1, 100], [2, 50]]
-    dots = rematlab.plot_predicted_memory(summary).axes[0].collections[-1].get_offsets()
+    dots = rematlab.plot_predicted_memory(summary).axes[0].lines[-1].get_xydata()
     assert dots[0].tolist() == pytest.approx([100, 103], rel=1e-4)

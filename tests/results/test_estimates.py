@@ -67,8 +67,8 @@ def test_where_nothing_fits_the_smallest_estimate_is_named():
 def test_figures_draw_the_estimate_and_say_so():
     summary = frame([estimated("none", 900, 2), estimated("full", 300, 3)])
     (ax,) = rematlab.plot_pareto(summary).axes
-    assert ax.lines[0].get_xydata().tolist() == [[300, 3], [900, 2]]
-    assert ax.get_xlabel() == "peak per device, estimated (MiB)"
+    assert ax.lines[0].get_xydata().tolist()[:2] == [[300, 1.5], [900, 1]]
+    assert ax.get_xlabel() == "peak memory per device, estimated (MiB)"
     (ax,) = rematlab.plot_memory_parts(summary).axes
     assert [text.get_text() for text in ax.texts] == ["300", "900"]
     assert "estimated" in ax.get_xlabel()

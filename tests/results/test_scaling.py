@@ -40,6 +40,12 @@ def test_weak_scaling_without_a_sequence_counts_examples_from_the_first_count_th
     assert list(small.rows["efficiency"]) == pytest.approx([np.nan, 1, 0.8], nan_ok=True)
 
 
+def test_a_policy_that_fits_only_on_many_devices_is_held_to_the_same_baseline():
+    rows = estimated({1: 8, 2: 5}) + estimated({1: -4, 2: 3.2}, policy="none")
+    (sweep,) = sweeps(frame(rows))
+    assert list(sweep.rows["efficiency"].dropna()) == pytest.approx([1, 0.8, 1.25])
+
+
 def test_the_layout_that_the_planner_chose_does_not_break_a_sweep():
     one, two = (row | {"chosen": "sharding"} for row in estimated({1: 2, 2: 1}))
     (sweep,) = sweeps(frame([one, two | {"sharding": "fsdp_tp", "tensor_parallel": 2}]))

@@ -126,7 +126,9 @@ def report_folders(
         tables[name].to_pandas() if name in tables else None for name in ("timeline", "residuals")
     )
     if other:
-        check_report(other, drawings(summary, timeline, other, residuals), image_format.lower())
+        check_report(
+            other, drawings(summary, timeline, other, residuals, width), image_format.lower()
+        )
         write_tables(tables, other)
     path = write_report(
         summary, folder, image_format.lower(), timeline, selection, width, residuals

@@ -1,132 +1,123 @@
-"""The figures of what fits, and of when in a step the memory is needed."""
+"""The figure of what fits."""
 
+import functools
+import math
 import textwrap
 
 import pandas as pd
-import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from matplotlib.typing import ColorType
 
-from rematlab.report.canvas import (
-    Style,
-    add_legend,
-    byte_unit,
-    panels,
-    policy_styles,
-    short,
-    width_or,
-)
-from rematlab.report.rows import Groups, sized
-from rematlab.results.peak import are_estimates, is_estimate, peak, peaks
-from rematlab.results.ranking import Row
+from rematlab.report.canvas import Legend, print_width, short, text_width
+from rematlab.report.facets import SCREEN_WIDTH, Chart, Panel
+from rematlab.report.marks import DOES_NOT_FIT
+from rematlab.report.scenario_grid import NAME_LENGTH, policies_by_memory
+from rematlab.results.peak import is_estimate, peak
 from rematlab.results.scenarios import scenarios
 from rematlab.results.schema import FITS
 from rematlab.spec.units import format_bytes
+from rematlab.spec.values import Row
 
-ROWS = 30
-MAX_COLUMNS = 30
-MAX_CURVES = 8
 TIGHT = 0.9
-_BLUE, _ORANGE = sns.color_palette("Blues", 6), sns.color_palette("Oranges", 6)
-_VERDICTS: dict[str, ColorType] = {
-    "fits": _BLUE[1],
-    f"fits, above {TIGHT:.0%} of the limit": _BLUE[3],
-    "too large": _ORANGE[2],
-    "no result": "0.88",
-}
+# In lines of text, the tallest table that fits a page under its headings.
+MAX_LINES = 42
+# In characters, the width of a tile whose text takes one line, and two.
+_ONE_LINE, _TWO_LINES = 11, 6
+_FITS, _TIGHT, _FAILED = "fits", f"fits, above {TIGHT:.0%} of the limit", "no result"
+(_TOO_LARGE,) = DOES_NOT_FIT
+_LIMIT = "the limit"
+_FILLS = {_FITS: "#c6dbef", _TIGHT: "#6baed6", _TOO_LARGE: "white", _FAILED: "0.88"}
+_Tile = tuple[str, str]
+"""A verdict and a text."""
 
 
-def _tile(row: Row) -> tuple[ColorType, str]:
-    """A cell's colour and text."""
-    fits, tight, too_large, failed = _VERDICTS.values()
+def _tile(row: Row) -> _Tile:
     size = ("≈" if is_estimate(row) else "") + format_bytes(peak(row))
     if row["status"] in FITS:
-        return tight if peak(row) > TIGHT * row["budget_bytes"] else fits, size
+        return _TIGHT if peak(row) > TIGHT * row["budget_bytes"] else _FITS, size
     if row["status"] == "oom":
-        return too_large, "oom" if pd.isna(peak(row)) else size
-    return failed, row["status"]
+        return _TOO_LARGE, "oom" if pd.isna(peak(row)) else size
+    return _FAILED, row["status"]
+
+
+def _longest_line(labels: pd.Index) -> int:
+    return max(len(line) for label in labels for line in label.splitlines())
+
+
+def _draw(tiles: pd.DataFrame, room: float, ax: Axes) -> Legend:
+    """`tiles` is a table of `_Tile`s, each `room` characters wide."""
+    verdicts, has_estimates = set(), False
+    for y, line in enumerate(tiles.to_numpy()):
+        for x, (verdict, text) in (one for one in enumerate(line) if isinstance(one[1], tuple)):
+            if verdict in _FILLS:
+                edge = "0.3" if verdict == _TOO_LARGE else "none"
+                corner, fill = (x - 0.47, y - 0.43), _FILLS[verdict]
+                ax.add_patch(Rectangle(corner, 0.94, 0.86, fc=fill, ec=edge, linewidth=0.5))
+            words = (
+                textwrap.fill(text, _TWO_LINES, break_long_words=False)
+                if room < _ONE_LINE
+                else text
+            )
+            weight = "bold" if verdict == _LIMIT else "normal"
+            ax.text(x, y, words, ha="center", va="center", size="small", weight=weight)
+            verdicts.add(verdict)
+            has_estimates |= text.startswith("≈")
+    down, across = tiles.shape
+    ax.set_xticks(range(across), tiles.columns)
+    ax.set_yticks(range(down), tiles.index)
+    ax.xaxis.tick_top()
+    for label in ax.get_xticklabels() if _longest_line(tiles.columns) >= room else []:
+        label.set(rotation=40, ha="left", rotation_mode="anchor")
+    ax.set(xlim=(-0.5, across - 0.5), ylim=(down - 0.5, -0.5), frame_on=False)
+    ax.grid(False)
+    legend: Legend = {
+        verdict: {"marker": "s", "color": fill, "markeredgecolor": "0.3", "markeredgewidth": 0.5}
+        for verdict, fill in _FILLS.items()
+        if verdict in verdicts
+    }
+    return legend | ({"≈ estimated, not compiled": {}} if has_estimates else {})
+
+
+def _even_parts(count: int, most: int) -> list[slice]:
+    size = math.ceil(count / math.ceil(count / most))
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def fits_chart(summary: pd.DataFrame) -> Chart:
+    """The table of `plot_fits`, in blocks that fit a page."""
+    if summary.empty:
+        return Chart([])
+    found, width = {}, print_width() or SCREEN_WIDTH
+    for title, rows in scenarios(summary):
+        limit = rows["budget_bytes"].min()
+        tiles = {row["policy"]: _tile(row) for row in rows.to_dict("records")}
+        found[title] = tiles | {"": (_LIMIT, "unknown" if pd.isna(limit) else format_bytes(limit))}
+    policies = policies_by_memory(summary)
+    table = pd.DataFrame(list(found.values()), columns=[*policies, ""])
+    table.index = pd.Index([textwrap.fill(title, max(int(7 * width), 24)) for title in found])
+    table.columns = pd.Index([*(short(name, NAME_LENGTH) for name in policies), _LIMIT])
+    characters = int(width / text_width(1)) - 4
+    # Policies are the columns, unless there are more of them than fit and fewer scenarios.
+    if len(policies) >= max(len(found), (characters - _longest_line(table.index)) // _TWO_LINES):
+        table = table.T.rename(columns=lambda title: textwrap.fill(title, NAME_LENGTH))
+    length, heading = _longest_line(table.index), _longest_line(table.columns)
+    across = _even_parts(table.shape[1], max((characters - length) // _TWO_LINES, 1))
+    room = min((characters - length) / len(table.columns[across[0]]), 16)
+    text_lines = max(1 + (room < _ONE_LINE), *(label.count("\n") + 1 for label in table.index))
+    lines, above = 0.6 + 0.7 * text_lines, 0.25 * heading if heading >= room else 0
+    blocks = [
+        table.iloc[rows, columns]
+        for rows in _even_parts(len(table), max(int((MAX_LINES - above) / lines), 1))
+        for columns in across
+    ]
+    panels = [
+        Panel(functools.partial(_draw, one, room), bars=lines * len(one) + above - 1)
+        for one in blocks
+    ]
+    return Chart([[one] for one in panels], label_length=length, narrowest=table.shape[1] / 3)
 
 
 def plot_fits(summary: pd.DataFrame) -> Figure:
     """A map of what fits: a row for each combination of the settings that vary, by policy."""
-    return fits_map(list(scenarios(summary)), summary)
-
-
-def fits_map(groups: Groups, summary: pd.DataFrame) -> Figure:
-    """`plot_fits` for some of a summary's scenarios."""
-    usual = peaks(summary).groupby(summary["policy"].to_numpy(), sort=False).median()
-    policies = list(usual.sort_values(kind="stable").index)[:MAX_COLUMNS]
-    # Policies are the columns, unless there are more of them than fit and fewer scenarios.
-    turned = len(policies) > max(len(groups), width_or(10) - 2)
-    titles = [textwrap.fill(title, 22 if turned else 60) for title, _ in groups]
-    names = [*(short(name, 26) for name in policies), "the limit"]
-    across, down = (titles, names) if turned else (names, titles)
-    with panels([""]) as (figure, (ax,)):
-        width = width_or(max(7, 3 + 0.8 * len(across)))
-        figure.set_size_inches(width, 2 + 0.32 * len(down))
-        font_size = min(8, max(12 * (width - 1.7) / len(across), 4))
-        used = []
-        for index, (_, rows) in enumerate(groups):
-            shown = rows[rows["policy"].isin(policies)].to_dict("records")
-            tiles = {policies.index(row["policy"]): _tile(row) for row in shown}
-            limit = rows["budget_bytes"].min()
-            tiles[len(policies)] = "w", "unknown" if pd.isna(limit) else format_bytes(limit)
-            for place, (color, text) in tiles.items():
-                x, y = (index, place) if turned else (place, index)
-                ax.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=color, edgecolor="w"))
-                weight = "bold" if place == len(policies) else "normal"
-                ax.text(x, y, text, ha="center", va="center", size=font_size, weight=weight)
-                used.append(color)
-        ax.set_xticks(range(len(across)), across, rotation=30, ha="left", rotation_mode="anchor")
-        ax.set_yticks(range(len(down)), down)
-        ax.xaxis.tick_top()
-        ax.tick_params(length=0)
-        ax.set(xlim=(-0.5, len(across) - 0.5), ylim=(len(down) - 0.5, -0.5), frame_on=False)
-        ax.grid(False)
-        legend: dict[str, Style] = {
-            verdict: {"marker": "s", "color": color}
-            for verdict, color in _VERDICTS.items()
-            if color in used
-        }
-        if any(are_estimates(rows).any() for _, rows in groups):
-            legend["≈ estimated, not compiled"] = {}
-        add_legend(figure, legend)
-    return figure
-
-
-def plot_timeline(summary: pd.DataFrame, timeline: pd.DataFrame) -> Figure:
-    """Memory over the course of a step, from timeline.parquet; a panel per scenario."""
-    return timeline_panels(list(scenarios(sized(summary))), summary, timeline)
-
-
-def timeline_panels(groups: Groups, summary: pd.DataFrame, timeline: pd.DataFrame) -> Figure:
-    """`plot_timeline` for some of a summary's scenarios."""
-    styles, curves = policy_styles(summary["policy"]), timeline.groupby("cell").indices
-    legend: dict[str, Style] = {}
-    with panels([title for title, _ in groups]) as (figure, axes):
-        for ax, (_, every) in zip(axes, groups, strict=True):
-            rows = every[every["cell"].isin(curves)].sort_values("peak_bytes")
-            if rows.empty:
-                ax.text(0.5, 0.5, "no curve could be read", ha="center")
-                continue
-            count = min(len(rows), MAX_CURVES)
-            rows = rows.iloc[[i * (len(rows) - 1) // max(count - 1, 1) for i in range(count)]]
-            unit, scale = byte_unit(rows["peak_bytes"].max())
-            for row in rows.to_dict("records"):
-                curve, style = timeline.iloc[curves[row["cell"]]], styles[row["policy"]]
-                xs, ys = curve["position"], curve["live_bytes"] / scale
-                # The compiler moves a little of the backward pass to the very start.
-                lead = curve["phase"].map({"forward": 1, "backward": -1}).fillna(0).cumsum()
-                turn = [int(lead.to_numpy().argmax())]
-                ax.plot(xs, ys, linewidth=1.2, markevery=turn, markersize=6, **style)
-                legend[row["policy"]] = style
-            if rows["budget_bytes"].min() < 1.5 * rows["peak_bytes"].max():
-                legend["limit"] = {"color": "0.3", "linestyle": "--"}
-                ax.axhline(rows["budget_bytes"].min() / scale, linewidth=1, **legend["limit"])
-            some = f"; {count} of {len(every)} policies" if count < len(every) else ""
-            ax.set(xlim=(0, 1), xticks=[], ylabel=f"live tensors per device ({unit})")
-            ax.set_xlabel(f"one step; marker: backward starts{some}")
-            ax.set_ylim(bottom=0)
-        add_legend(figure, legend)
-    return figure
+    return fits_chart(summary).whole()

@@ -1,25 +1,35 @@
 """Which figures a report has."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from rematlab.report import fits, growth, memory, modules, overhead, pareto, sizing
-from rematlab.report.convergence import plot_convergence
-from rematlab.report.rows import Groups, is_split, records_of, sized
+from rematlab.report import growth, memory, pareto, sizing
+from rematlab.report.canvas import house_style
+from rematlab.report.convergence import convergence_chart
+from rematlab.report.facets import Chart
+from rematlab.report.fits import fits_chart
+from rematlab.report.modules import modules_chart
+from rematlab.report.overhead import overhead_chart
+from rematlab.report.rows import is_split, records_of, sized
+from rematlab.report.scaling import scaling_chart
+from rematlab.report.timeline import timeline_chart
 from rematlab.results import files, schema
-from rematlab.results.peak import are_estimates, peak_source
-from rematlab.results.scenarios import scenario_places, scenarios
+from rematlab.results.peak import peak_source
+from rematlab.results.scaling import sweeps
+from rematlab.results.scenarios import scenario_places
 from rematlab.results.sizing import sizings
 from rematlab.results.store import read_table, with_columns
 
-PANELS_PER_FIGURE = 12
-MAX_PAGES = 2
+# Of a large grid, a figure shows so many scenarios, or columns of panels.
+MAX_SHOWN = 24
+MAX_IN_MAP = 60
+_OTHERS = "`rematlab report --where` picks others."
 
 
 class Drawing(NamedTuple):
@@ -32,94 +42,156 @@ class Drawing(NamedTuple):
     more: bool = False
 
 
-def _first(summary: pd.DataFrame, count: int) -> tuple[Groups, str]:
-    """So many scenarios, and a sentence about the rest."""
-    groups, total = list(itertools.islice(scenarios(summary), count)), len(scenario_places(summary))
-    rest = (
-        f" Drawn: the first {count} of {total} scenarios; `rematlab report --where` picks others."
+class _Entry(NamedTuple):
+    """A figure before it is split into pages."""
+
+    name: str
+    title: str
+    caption: str
+    chart: Chart
+
+
+def _rest(total: int, noun: str, count: int = MAX_SHOWN) -> str:
+    return f" Drawn: the first {count} of {total} {noun}; {_OTHERS}" if count < total else ""
+
+
+def _first(summary: pd.DataFrame, count: int = MAX_SHOWN) -> tuple[pd.DataFrame, str]:
+    """The rows of so many scenarios, and a sentence about the rest."""
+    if summary.empty:
+        return summary, ""
+    places = [own for _, own in scenario_places(summary)]
+    rows = summary.iloc[np.sort(np.concatenate(places[:count]))]
+    return rows, _rest(len(places), "scenarios", count)
+
+
+def _of_whole_runs(summary: pd.DataFrame) -> Iterator[_Entry]:
+    if not (models := sizings(records_of(summary))):
+        return
+    shown, rest = models[:MAX_SHOWN], _rest(len(models), "trainings")
+    caption = (
+        "The ways that fit; lower and further left is better. A line joins one policy's device "
+        "counts, which are named where there is room. Both axes follow from the step time, so its "
+        "range is a line along the diagonal; the picks show theirs."
     )
-    return groups, rest * (count < total)
+    yield _Entry("cost", "Cost against days", caption + rest, sizing.cost_chart(shown))
+    caption = "Estimated, for the ways that fit. Transfers count where compute does not hide them."
+    chart = sizing.time_parts_chart(shown)
+    yield _Entry("time_parts", "Where a step's time goes", caption + rest, chart)
 
 
-def _pages(
-    name: str, title: str, caption: str, draw: Callable[[Groups], Figure], groups: Groups, size: int
-) -> Iterator[Drawing]:
-    for page, start in enumerate(range(0, len(groups), size)):
-        these = functools.partial(draw, groups[start : start + size])
-        if page:
-            heading = f"{title}: scenarios {start + 1} to {min(start + size, len(groups))}"
-            yield Drawing(f"{name}_{page + 1}", heading, "", these, more=True)
-        else:
-            yield Drawing(name, title, caption, these)
+def _scaling(summary: pd.DataFrame) -> Iterator[_Entry]:
+    found = sweeps(summary)
+    shown, sentences = found[:MAX_SHOWN], []
+    if any(one.has_throughput for one in shown):
+        sentences.append(
+            "The ideal line starts from the fastest policy at the smallest count that fits, and "
+            "parallel efficiency is throughput over that line. Strong scaling keeps the global "
+            "batch, and weak scaling each device's."
+        )
+    if any(one.has_throughput and one.source == "measured" for one in shown):
+        sentences.append("Bars are 95% intervals.")
+    if not all(one.has_throughput for one in shown):
+        sentences.append("Where there is no throughput to compare, memory per device is drawn.")
+    caption = " ".join(sentences) + _rest(len(found), "sweeps")
+    yield _Entry("scaling", "Scaling", caption, scaling_chart(shown, list(summary["policy"])))
 
 
 def _by_scenario(
     summary: pd.DataFrame, timeline: pd.DataFrame | None, residuals: pd.DataFrame | None
-) -> Iterator[Drawing]:
-    def paged(
-        name: str, title: str, caption: str, draw: Callable[..., Figure], **more: pd.DataFrame
-    ) -> Iterator[Drawing]:
-        draw = functools.partial(draw, summary=summary, **more)
-        size = fits.ROWS if name == "fits" else PANELS_PER_FIGURE
-        return _pages(name, title, caption + rest, draw, groups, size)
-
-    groups, rest = _first(summary, MAX_PAGES * fits.ROWS)
-    source = peak_source(summary)
+) -> Iterator[_Entry]:
+    source, (rows, rest) = peak_source(summary), _first(summary, MAX_IN_MAP)
     caption = f"Peak memory per device, {source}, against each scenario's limit."
-    yield from paged("fits", "What fits", caption, fits.fits_map)
-    groups, rest = pareto.frontier_groups(summary)[: MAX_PAGES * PANELS_PER_FIGURE], ""
+    yield _Entry("fits", "What fits", caption + rest, fits_chart(rows))
+    rows, rest = _first(pareto.frontier_rows(summary))
     caption = "The planner's plan at each budget, over the named policies. Bars are 95% intervals."
-    yield from paged("frontier", "The planner's frontier", caption, pareto.frontier_panels)
-    groups, rest = _first(sized(summary), MAX_PAGES * PANELS_PER_FIGURE)
+    yield _Entry("frontier", "The planner's frontier", caption + rest, pareto.frontier_chart(rows))
+    rows, rest = _first(sized(summary))
     caption = (
-        "Lower and further left is better. Bars are 95% intervals. The front joins point "
-        "values, so a step in it may be within the noise. Without an interval, FLOPs are drawn."
+        "Lower and further left is better. The front joins the policies of the answer, for which "
+        "a difference within the error is a tie. "
+    ) + (
+        "Both axes are estimates, not measurements."
+        if source == "estimated"
+        else "Bars are 95% intervals. For a time without one, FLOPs are drawn."
     )
-    if source == "estimated":
-        caption = "Lower and further left is better. Both axes are estimates, not measurements."
-    yield from paged("pareto", "Memory against step time", caption, pareto.pareto_panels)
+    yield _Entry("pareto", "Memory against step time", caption + rest, pareto.pareto_chart(rows))
     caption = (
         f"The total is {source}. Parameters, optimizer and gradients are counted, and the last "
         "part is what remains."
     )
-    if any(map(is_split, records_of(sized(summary)))):
+    if any(map(is_split, records_of(rows))):
         caption += " That includes the gradients of a step of your own that is split."
-    yield from paged("memory_parts", "Where the memory goes", caption, memory.parts_panels)
-    cells = [cell for _, rows in groups for cell in rows["cell"]]
-    if timeline is not None and len(curves := timeline[timeline["cell"].isin(cells)]):
+    yield _Entry("memory_parts", "Where the memory goes", caption + rest, memory.parts_chart(rows))
+    if timeline is not None:
         caption = (
             "The tensors alive along the compiled program, with each loop's body shown once. The "
             "axis is order, not time. Padding and fragmentation are left out."
         )
-        title = "Memory over a step"
-        yield from paged("timeline", title, caption, fits.timeline_panels, timeline=curves)
-    if residuals is not None and len(saved := modules.with_modules(residuals, cells)):
-        groups = [
-            (title, rows[[not is_split(row) for row in records_of(rows)]])
-            for title, rows in groups
-            if rows["cell"].isin(saved["cell"]).any()
-        ]
+        chart = timeline_chart(rows, timeline)
+        yield _Entry("timeline", "Memory over a step", caption + rest, chart)
+    if residuals is not None:
         caption = (
             "What each policy holds when the forward pass ends, counted, by the module or function "
             "that made it. The compiler may store less. Numbered modules count as one. Steps "
             "under splits or microbatches are left out."
         )
-        yield from paged("modules", "Memory by module", caption, modules.module_panels, saved=saved)
-
-
-def _of_whole_runs(summary: pd.DataFrame) -> Iterator[Drawing]:
-    models = sizings(records_of(summary))[:PANELS_PER_FIGURE]
-    if not models:
-        return
+        yield _Entry("modules", "Memory by module", caption + rest, modules_chart(rows, residuals))
     caption = (
-        "Lower and further left is better. Numbers are devices. Both axes follow from the step "
-        "time, so its range is a line along the diagonal; the picks show theirs."
+        "FLOPs are those of matmuls. Time is shown where the policy none has one too, and a "
+        "measured time has its 95% interval."
     )
-    yield Drawing("cost", "Cost against days", caption, functools.partial(sizing.plot_cost, models))
-    if estimated := [one for one in models if any(row["estimated_matmul_s"] for row in one.rows)]:
-        caption = "Estimated. Transfers count where compute does not hide them."
-        draw = functools.partial(sizing.plot_time_parts, estimated)
-        yield Drawing("time_parts", "Where a step's time goes", caption, draw)
+    yield _Entry("overhead", "Cost of recomputing", caption + rest, overhead_chart(rows))
+
+
+def _growth(summary: pd.DataFrame) -> Iterator[_Entry]:
+    for axis in growth.growth_axes(summary):
+        found = growth.growth_slices(summary, axis)
+        times = [rows[["step_s", "estimated_step_s"]].notna().any() for _, rows in found]
+        if axis == "devices" and not any(one.any() for one in times):
+            # The figure of scaling shows the same.
+            continue
+        caption = "Memory is per device. A cell that does not fit has no time, and is on no line."
+        if any(one["step_s"] for one in times):
+            caption += " Bars are 95% intervals."
+        if axis in growth.SIZES:
+            caption += " Lines join models that differ in depth alone."
+        title = f"Growth with {'model size' if axis == 'params' else axis}"
+        chart = growth.growth_chart(found[:MAX_SHOWN], axis)
+        yield _Entry(f"growth_{axis}", title, caption + _rest(len(found), "slices"), chart)
+
+
+def _entries(
+    summary: pd.DataFrame,
+    timeline: pd.DataFrame | None,
+    folder: Path,
+    residuals: pd.DataFrame | None,
+) -> Iterator[_Entry]:
+    yield from (of_whole_runs := list(_of_whole_runs(summary)))
+    yield from _scaling(summary)
+    if of_whole_runs and summary["policy"].nunique() == 1:
+        # The other figures compare policies.
+        return
+    yield from _by_scenario(summary, timeline, residuals)
+    yield from _growth(summary)
+    caption, chart = "Points in the grey band agree within 10%.", memory.predicted_chart(summary)
+    yield _Entry("predicted_memory", "Is the compiler right?", caption, chart)
+    if (path := folder / files.CONVERGENCE).exists():
+        caption = (
+            "One model, trained once under each plan. No plan changes the curve against steps."
+        )
+        curves = with_columns(read_table(path), schema.CONVERGENCE).to_pandas()
+        yield _Entry("convergence", "Training", caption, convergence_chart(curves))
+
+
+def _pages(name: str, title: str, caption: str, chart: Chart) -> Iterator[Drawing]:
+    pages = chart.pages()
+    for number, page in enumerate(pages[: files.MAX_PAGES], 1):
+        draw = functools.partial(chart.draw, page)
+        if number == 1:
+            yield Drawing(name, title, caption + _rest(len(pages), "parts", files.MAX_PAGES), draw)
+        else:
+            heading = f"{title}: part {number} of {len(pages)}"
+            yield Drawing(f"{name}_{number}", heading, "", draw, more=True)
 
 
 def drawings(
@@ -127,36 +199,9 @@ def drawings(
     timeline: pd.DataFrame | None,
     folder: Path,
     residuals: pd.DataFrame | None = None,
-) -> Iterator[Drawing]:
-    """Every figure that these results have the values for."""
-    yield from (of_whole_runs := list(_of_whole_runs(summary)))
-    if of_whole_runs and summary["policy"].nunique() == 1:
-        # The other figures compare policies.
-        return
-    yield from _by_scenario(summary, timeline, residuals)
-    rows = sized(summary)
-    if len(rows):
-        caption = "FLOPs are those of matmuls. Time is shown where the policy none was timed too."
-        draw = functools.partial(overhead.plot_overhead, summary)
-        yield Drawing("overhead", "Cost of recomputing", caption, draw)
-    for axis in growth.growth_axes(summary):
-        title = f"Growth with {'model size' if axis == 'params' else axis}"
-        bars = "" if are_estimates(rows).all() else " Bars are 95% intervals."
-        caption = f"Memory is {peak_source(rows)}.{bars} Titles give the other settings."
-        if axis in ("params", "layers"):
-            caption += " Lines join models that differ in depth alone."
-        if axis not in ("params", "layers") and summary["model"].nunique() > growth.MAX_MODELS:
-            caption += f" Drawn: the first {growth.MAX_MODELS} models."
-        draw = functools.partial(growth.plot_growth, summary, axis)
-        yield Drawing(f"growth_{axis}", title, caption, draw)
-    if rows["measured_peak_bytes"].gt(0).any():
-        caption = "Points in the grey band agree within 10%."
-        draw = functools.partial(memory.plot_predicted_memory, summary)
-        yield Drawing("predicted_memory", "Is the compiler right?", caption, draw)
-    if (path := folder / files.CONVERGENCE).exists():
-        caption = (
-            "One model, trained once under each plan. No plan changes the curve against steps."
-        )
-        curves = with_columns(read_table(path), schema.CONVERGENCE).to_pandas()
-        draw = functools.partial(plot_convergence, curves)
-        yield Drawing("convergence", "Training", caption, draw)
+    width: float | None = None,
+) -> list[Drawing]:
+    """Every figure that these results have the values for, split into pages of this width."""
+    with house_style(width):
+        entries = _entries(summary, timeline, folder, residuals)
+        return [drawing for entry in entries for drawing in _pages(*entry)]

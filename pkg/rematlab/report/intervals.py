@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from rematlab.report.canvas import Style
+from rematlab.report.canvas import Legend
 
-CUT_OFF: dict[str, Style] = {"the interval goes on": {"marker": "^", "color": "0.4"}}
+_CUT_OFF: Legend = {"the interval goes on": {"marker": "^", "color": "0.4"}}
 
 
 def with_intervals(rows: pd.DataFrame) -> pd.DataFrame:
@@ -38,20 +38,22 @@ def draw_bars(
     colors: Sequence[str],
     *,
     upright: bool = True,
-) -> bool:
-    """Draw intervals on axes whose limits are set. Returns whether one was cut off.
+) -> Legend:
+    """Draw intervals on axes whose limits are set. Returns what the legend must explain.
 
     A bar that reaches the edge ends in an arrowhead there.
     """
     least, most = ax.get_ylim() if upright else ax.get_xlim()
     known = lows.notna().to_numpy()
+    if not known.any():
+        return {}
     places, lows, highs, own = places[known], lows[known], highs[known], np.array(colors)[known]
     lines = ax.vlines if upright else ax.hlines
-    lines(places, lows.clip(lower=least), highs.clip(upper=most), own.tolist(), linewidth=1.2)
+    lines(places, lows.clip(lower=least), highs.clip(upper=most), own.tolist(), linewidth=0.9)
     ends = ((lows < least, least, "v<"), (highs > most, most, "^>"))
     for is_cut, edge, markers in (end for end in ends if end[0].any()):
         points = places[is_cut], np.full(is_cut.sum(), edge)
         x, y = points if upright else reversed(points)
         marker = markers[0] if upright else markers[1]
-        ax.scatter(x, y, 28, own[is_cut.to_numpy()].tolist(), marker=marker, clip_on=False)
-    return any(is_cut.any() for is_cut, _, _ in ends)
+        ax.scatter(x, y, 14, own[is_cut.to_numpy()].tolist(), marker=marker, clip_on=False)
+    return _CUT_OFF if any(is_cut.any() for is_cut, _, _ in ends) else {}

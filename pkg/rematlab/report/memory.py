@@ -1,91 +1,110 @@
 """The figures of what peak memory is made of, and of how well the compiler predicts it."""
 
+import functools
+
 import pandas as pd
-import seaborn as sns
+from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rematlab.report.canvas import (
-    add_legend,
-    byte_unit,
-    panels,
-    plain_log_ticks,
+from rematlab.report.canvas import BEHIND_TEXT, Legend, byte_unit, plain_log_ticks
+from rematlab.report.facets import Chart, Panel
+from rematlab.report.marks import (
+    DOES_NOT_FIT,
+    draw_limit,
+    draw_points,
+    memory_span,
     policy_styles,
-    short,
+    too_large,
 )
-from rematlab.report.rows import Groups, sized
+from rematlab.report.rows import sized
+from rematlab.report.scenario_grid import (
+    MAX_BARS,
+    by_scenario,
+    list_on_y_axis,
+    longest,
+    policies_by_memory,
+)
 from rematlab.results.peak import by_peak, peak_source, peaks
-from rematlab.results.scenarios import scenarios
 
+# Each part's column and colour. They are none of the policies' colours.
 PARTS = {
-    "arguments": "own_argument_bytes",
-    "parameters": "param_bytes",
-    "optimizer": "optimizer_bytes",
-    "gradients": "gradient_bytes",
-    "activations and workspace": "rest_bytes",
+    "arguments": ("own_argument_bytes", "#999999"),
+    "parameters": ("param_bytes", "#2b3a55"),
+    "optimizer": ("optimizer_bytes", "#6b8cae"),
+    "gradients": ("gradient_bytes", "#b5d0dd"),
+    "activations and workspace": ("rest_bytes", "#d9a58b"),
 }
-_COLORS = ("#999999", "#35495e", "#b39ddb", "#66ccee", "#e69f00")
-MAX_BARS = 40
+# A bar is cut off at so many times the limit, or it would leave no room for those that fit.
+CUT_AT = 2
+
+
+def _draw_parts(order: list[str], ax: Axes, every: pd.DataFrame, peers: pd.DataFrame) -> Legend:
+    rows = by_peak(every[every["policy"].isin(order)]).assign(rest_bytes=float("inf"))
+    # Of a user's own step, nothing tells which arguments are parameters.
+    rows["own_argument_bytes"] = rows["argument_bytes"].where(rows["param_bytes"].isna())
+    most = min(memory_span(peers)[1], CUT_AT * peers["budget_bytes"].astype(float).max())
+    unit, scale = byte_unit(most)
+    totals, places, fits = peaks(rows) / scale, rows["policy"].map(order.index), ~too_large(rows)
+    left, legend = 0 * totals, {}
+    for part, (column, color) in PARTS.items():
+        if rows.loc[fits, column].gt(0).any():
+            right = (left + rows[column].astype(float).fillna(0) / scale).clip(upper=totals)
+            ax.barh(places[fits], (right - left)[fits], left=left[fits], color=color, linewidth=0)
+            left, legend[part] = right, {"marker": "s", "color": color}
+    ends = totals.clip(upper=most / scale)
+    if not fits.all():
+        ax.barh(places[~fits], ends[~fits], color="white", edgecolor="0.3", linewidth=0.5)
+        legend |= {name: style | {"marker": "s"} for name, style in DOES_NOT_FIT.items()}
+    for place, total, end in zip(places, totals, ends, strict=True):
+        text = f"{'→' * (total > end)}{total:,.{0 if total >= 100 else 1}f}"
+        label = ax.annotate(text, (end, place), (2, 0), textcoords="offset points")
+        label.set(va="center", size="small", bbox=BEHIND_TEXT)
+    list_on_y_axis(ax, order)
+    ax.set_xlim(0, 1.4 * most / scale)
+    ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], prune="upper"))
+    ax.set_xlabel(f"peak per device, {peak_source(peers)} ({unit})")
+    return legend | draw_limit(ax, rows, scale, upright=True)
+
+
+def parts_chart(summary: pd.DataFrame) -> Chart:
+    """The panels of `plot_memory_parts`."""
+    rows = sized(summary)
+    rows = rows[peaks(rows).notna()]
+    every = policies_by_memory(rows)
+    order = every[:MAX_BARS]
+    note = f"The {MAX_BARS} smallest policies." if len(every) > MAX_BARS else ""
+    panels = by_scenario(rows, functools.partial(_draw_parts, order), len(order))
+    return Chart(panels, list(PARTS), longest(order), narrowest=0.7, note=note)
 
 
 def plot_memory_parts(summary: pd.DataFrame) -> Figure:
     """Each policy's peak memory, split into parameters, optimizer, gradients and the rest."""
-    return parts_panels(list(scenarios(sized(summary))), summary)
+    return parts_chart(summary).whole()
 
 
-def parts_panels(groups: Groups, summary: pd.DataFrame) -> Figure:
-    """`plot_memory_parts` for some of a summary's scenarios."""
-    bars = min(max((len(rows) for _, rows in groups), default=1), MAX_BARS)
-    colors = dict(zip(PARTS, _COLORS, strict=True))
-    shown = set()
-    with panels([title for title, _ in groups], 1 + 0.24 * bars) as (figure, axes):
-        for ax, (_, every) in zip(axes, groups, strict=True):
-            rows = by_peak(every).head(MAX_BARS).assign(rest_bytes=float("inf"))
-            # Of a user's own step, nothing tells which arguments are parameters.
-            rows["own_argument_bytes"] = rows["argument_bytes"].where(rows["param_bytes"].isna())
-            unit, scale = byte_unit(peaks(rows).max())
-            totals, places = peaks(rows) / scale, range(len(rows))
-            left = 0 * totals
-            for label, column in PARTS.items():
-                if rows[column].isna().all():
-                    continue
-                right = (left + rows[column].fillna(0) / scale).clip(upper=totals)
-                shown.add(label)
-                drawn = ax.barh(places, right - left, left=left, color=colors[label], linewidth=0)
-                left = right
-            labels = [f"{total:,.{0 if total >= 100 else 1}f}" for total in totals]
-            ax.bar_label(drawn, labels, padding=3, size=8)
-            ax.set_yticks(places, [short(name, 26) for name in rows["policy"]])
-            ax.set(xlim=(0, 1.18 * totals.max()), ylim=(len(rows) - 0.4, -0.6))
-            cut = f"; the {MAX_BARS} smallest" if len(every) > MAX_BARS else ""
-            ax.set_xlabel(f"peak per device, {peak_source(rows)} ({unit}){cut}")
-            ax.grid(False, axis="y")
-        add_legend(
-            figure, {n: {"marker": "s", "color": c} for n, c in colors.items() if n in shown}
-        )
-    return figure
+def _draw_predicted(rows: pd.DataFrame, styles: Legend, ax: Axes) -> Legend:
+    unit, scale = byte_unit(rows["peak_bytes"].max())
+    x, y = rows["peak_bytes"] / scale, rows["measured_peak_bytes"] / scale
+    low, high = 0.8 * min(x.min(), y.min()), 1.25 * max(x.max(), y.max())
+    ax.fill_between([low, high], [0.9 * low, 0.9 * high], [1.1 * low, 1.1 * high], color="0.9")
+    ax.plot([low, high], [low, high], color="0.5", linewidth=0.8)
+    ax.set(xscale="log", yscale="log", xlim=(low, high), ylim=(low, high))
+    ax.set_xlabel(f"peak per device, from the compiler ({unit})")
+    ax.set_ylabel(f"measured ({unit})")
+    for axis in (ax.xaxis, ax.yaxis):
+        plain_log_ticks(axis, high / low)
+    return draw_points(ax, rows, x, y, styles) | {"within 10%": {"marker": "s", "color": "0.85"}}
+
+
+def predicted_chart(summary: pd.DataFrame) -> Chart:
+    """The panel of `plot_predicted_memory`."""
+    rows, styles = sized(summary), policy_styles(summary["policy"])
+    rows = rows[rows["measured_peak_bytes"] > 0]
+    panel = Panel(functools.partial(_draw_predicted, rows, styles))
+    return Chart([[panel]] if len(rows) else [], list(styles))
 
 
 def plot_predicted_memory(summary: pd.DataFrame) -> Figure:
     """Measured peak memory against the compiler's prediction of it."""
-    rows = sized(summary)
-    rows = rows[rows["measured_peak_bytes"] > 0]
-    with panels(["Predicted and measured peak memory per device"] if len(rows) else []) as drawn:
-        figure, axes = drawn
-        for ax in axes:
-            unit, scale = byte_unit(rows["peak_bytes"].max())
-            x, y = rows["peak_bytes"] / scale, rows["measured_peak_bytes"] / scale
-            low, high = 0.8 * min(x.min(), y.min()), 1.25 * max(x.max(), y.max())
-            ax.fill_between(
-                [low, high], [0.9 * low, 0.9 * high], [1.1 * low, 1.1 * high], color="0.9"
-            )
-            ax.plot([low, high], [low, high], color="0.5", linewidth=0.8)
-            styles = policy_styles(summary["policy"])
-            for policy, group in rows.groupby("policy", sort=False):
-                sns.scatterplot(x=x[group.index], y=y[group.index], ax=ax, s=45, **styles[policy])
-            ax.set(xscale="log", yscale="log", xlim=(low, high), ylim=(low, high))
-            ax.set(xlabel=f"from the compiler ({unit})", ylabel=f"measured ({unit})")
-            for axis in (ax.xaxis, ax.yaxis):
-                plain_log_ticks(axis, high / low)
-            band = {"within 10%": {"marker": "s", "color": "0.85"}}
-            add_legend(figure, band | {name: styles[name] for name in rows["policy"]})
-    return figure
+    return predicted_chart(summary).whole()

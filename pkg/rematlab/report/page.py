@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
-from rematlab.report.canvas import house_style, policy_styles
+from rematlab.report.canvas import house_style
 from rematlab.report.gallery import Drawing, drawings
+from rematlab.report.marks import policy_styles
 from rematlab.report.rows import records_of
 from rematlab.results import files, markup, sizing, stats
 from rematlab.results.answer import extra_time, step_time
@@ -158,7 +159,8 @@ def write_report(
 ) -> Path:
     """Draw the figures into `folder/figures`, `width` inches wide; write the page and tables."""
     summary = summary.reset_index(drop=True)
-    wanted = list(drawings(summary, timeline, selection.source if selection else folder, residuals))
+    source = selection.source if selection else folder
+    wanted = drawings(summary, timeline, source, residuals, width)
     suffixes = {"png", image_format}
     check_report(folder, wanted, image_format)
     images = mapped(functools.partial(_draw, suffixes, width), wanted, len(summary))

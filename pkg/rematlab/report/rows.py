@@ -6,9 +6,6 @@ from rematlab.results.schema import SUMMARY
 from rematlab.results.sizing import plan_of
 from rematlab.spec.values import Row
 
-Groups = list[tuple[str, pd.DataFrame]]
-"""Scenarios, each with its title and its rows."""
-
 
 def sized(summary: pd.DataFrame) -> pd.DataFrame:
     """The rows that have a peak of memory, and whose gradient was not found wrong."""

@@ -16,7 +16,6 @@ from rematlab.report.canvas import (
     Style,
     add_legend,
     house_style,
-    panels,
     plain_log_ticks,
 )
 from rematlab.results.ownership import Output
@@ -96,7 +95,9 @@ def plot_scoreboard(scores: pd.DataFrame) -> Figure:
     sources = dict.fromkeys(source for rows in scored.values() for source in rows["source"])
     looks = zip(sources, itertools.cycle(PALETTE), itertools.cycle(MARKERS[:-1]), strict=False)
     styles: dict[str, Style] = {name: {"color": c, "marker": m} for name, c, m in looks}
-    with panels([""] * len(QUANTITIES), height=4.9, across=len(QUANTITIES)) as (figure, axes):
+    with house_style():
+        figure = Figure(figsize=(13.8, 5.1), layout="constrained")
+        axes = figure.subplots(1, len(QUANTITIES))
         for ax, (quantity, rows) in zip(axes, scored.items(), strict=True):
             ax.set_title(_verdict(scores, quantity, "\n"))
             _draw(ax, rows, quantity, styles)

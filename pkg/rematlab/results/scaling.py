@@ -22,15 +22,14 @@ ONLY_MEMORY_SCALES = (
     "Virtual CPU devices share the same cores, so only memory scales with their number; "
     "their step times say nothing about throughput on real devices."
 )
-_ENDS = ("", "_low", "_high")
 
 
 class Sweep(NamedTuple):
     """The cells of one model that differ only in their policy and their number of devices.
 
     Attributes:
-        rows: With `throughput` and `efficiency`, each with `_low` and `_high`. They are null for a
-            cell that does not fit or has no time, and on virtual devices.
+        rows: With `ideal`, and with `throughput` and `efficiency` and their `_low` and `_high`.
+            Those are null for a cell that does not fit or has no time, and on virtual devices.
         unit: What throughput counts in a second: tokens or examples.
         source: How the times were obtained: measured or estimated.
     """
@@ -41,9 +40,19 @@ class Sweep(NamedTuple):
     source: str
 
     @property
+    def model(self) -> str:
+        """The model's name."""
+        return self.rows["model"].iloc[0]
+
+    @property
     def is_virtual(self) -> bool:
         """Whether the devices share one CPU."""
         return bool(self.rows["device_kind"].eq(VIRTUAL).any())
+
+    @property
+    def has_throughput(self) -> bool:
+        """Whether any cell has one."""
+        return bool(self.rows["throughput"].notna().any())
 
     @property
     def kind(self) -> str:
@@ -76,19 +85,25 @@ def slices(rows: pd.DataFrame, *free: str) -> Iterator[tuple[str, pd.DataFrame]]
         yield ", ".join(words), rows.loc[own.index]
 
 
+def _fastest(rows: pd.DataFrame) -> pd.DataFrame:
+    """The row with the highest throughput at each count that has one, by rising count."""
+    timed = rows.dropna(subset="throughput")
+    return timed.loc[timed.groupby("devices")["throughput"].idxmax()]
+
+
 def _with_efficiency(rows: pd.DataFrame) -> pd.DataFrame:
-    """Adds each row's throughput per device over that at the smallest count with a throughput."""
-    rows = rows.sort_values("devices", kind="stable")
-    per_device = rows["throughput"] / rows["devices"]
-    if per_device.isna().all():
-        return rows.assign(**{f"efficiency{end}": np.nan for end in _ENDS})
-    first = per_device.first_valid_index()
-    efficiency = per_device / per_device[first]
+    """Adds the `ideal` throughput at each row's count, and the share of it that the row reaches."""
+    first = _fastest(rows).head(1)
+    ideal = rows["devices"] * (first["throughput"] / first["devices"]).max()
+    efficiency = rows["throughput"] / ideal
     # The counts are timed apart, so the ratio has the error of both times.
     errors = np.log(rows["throughput_high"] / rows["throughput"])
-    reach = np.exp(np.hypot(errors, errors[first]) * (rows.index != first))
+    reach = np.exp(np.hypot(errors, errors[first.index].max()) * ~rows.index.isin(first.index))
     return rows.assign(
-        efficiency=efficiency, efficiency_low=efficiency / reach, efficiency_high=efficiency * reach
+        ideal=ideal.where(rows["devices"] >= first["devices"].max()),
+        efficiency=efficiency,
+        efficiency_low=efficiency / reach,
+        efficiency_high=efficiency * reach,
     )
 
 
@@ -104,7 +119,7 @@ def _sweep(title: str, rows: pd.DataFrame) -> Sweep:
         throughput_low=work / rows["step_s_high"].astype(float),
         throughput_high=work / rows["step_s_low"].astype(float),
     )
-    rows = pd.concat(_with_efficiency(own) for _, own in rows.groupby("policy", sort=False))
+    rows = _with_efficiency(rows.sort_values("devices", kind="stable"))
     source = "measured" if is_measured.any() else "estimated"
     return Sweep(title, rows, "tokens" if has_tokens else "examples", source)
 
@@ -112,7 +127,8 @@ def _sweep(title: str, rows: pd.DataFrame) -> Sweep:
 def sweeps(summary: pd.DataFrame) -> list[Sweep]:
     """Each model and combination of settings that was tried on several numbers of devices.
 
-    A policy's efficiency is 1 at the smallest count at which it fits.
+    Efficiency is 1 for the fastest policy at the smallest count at which any fits. All policies
+    share that baseline: against its own, one that fits only on many devices would seem perfect.
     """
     if summary["devices"].nunique() < 2:
         return []
@@ -122,20 +138,17 @@ def sweeps(summary: pd.DataFrame) -> list[Sweep]:
 
 
 def _remark(sweep: Sweep) -> str:
-    timed = sweep.rows.dropna(subset="throughput")
-    if timed["devices"].nunique() < 2:
+    if len(fastest := _fastest(sweep.rows)) < 2:
         counts = sweep.rows.loc[sweep.rows["status"].isin(FITS), "devices"].unique()
         if len(counts) > 1:
             return f"How {sweep.title} scales is unknown: that takes times from two rounds or more."
         where = f"only on {describe('devices', counts[0])}" if len(counts) else "on no count"
         return f"How {sweep.title} scales is unknown: it has a result that fits {where}."
-    fastest = timed.loc[timed.groupby("devices")["throughput"].idxmax()]
-    points = _with_efficiency(fastest).to_dict("records")
+    points = fastest.to_dict("records")
     below = [i for i, one in enumerate(points) if one["efficiency"] < PAYING_EFFICIENCY]
     first, last = points[0], points[below[0] if below else -1]
-    how = sweep.source
+    how, low, high = sweep.source, last["efficiency_low"], last["efficiency_high"]
     if sweep.source == "measured":
-        low, high = last["efficiency_low"], last["efficiency_high"]
         how += f", {low:.0%} to {high:.0%}" if is_informative(low, high) else ", interval unknown"
     if fastest["policy"].nunique() > 1:
         how += ", with the fastest policy that fits at each count"
@@ -144,7 +157,7 @@ def _remark(sweep: Sweep) -> str:
         f"{last['throughput'] / first['throughput']:.1f} times the throughput of "
         f"{first['devices']:,.0f}, a parallel efficiency of {last['efficiency']:.0%} ({how})."
     )
-    if last["efficiency_low"] < PAYING_EFFICIENCY < last["efficiency_high"]:
+    if low < PAYING_EFFICIENCY < high:
         return f"For {sweep.title}, the times are too noisy to say whether scaling pays: {evidence}"
     if below:
         enough = describe("devices", points[below[0] - 1]["devices"])
