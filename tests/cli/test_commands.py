@@ -77,4 +77,5 @@ def test_runs_are_merged_and_never_compared_with_each_other(tmp_path):
         )
     done = rematlab("report", "a/out", "b/out", "-o", "both", cwd=tmp_path)
     assert list(read_summary(tmp_path / "both")["run"]) == ["a/out", "b/out"]
-    assert done.stdout.count("No other policy to compare with") == 2
+    assert "In every scenario, no other policy has a result to compare." in done.stdout
+    assert "best policy changes" not in done.stdout

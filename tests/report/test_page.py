@@ -54,6 +54,7 @@ def test_a_warning_can_be_read_without_scrolling_sideways(browser, tmp_path):
         made_up_row(cell(policy=name), 10, [1, 1.1], warnings=warning, estimated_step_s=1)
         for name in ("dots_with_no_batch_dims", "full")
     ]
+    rows.append(made_up_row(cell(policy="none"), 20, [1, 1.1]))
     text = open_report(browser, tmp_path, rows).locator("#warnings td:last-child")
     box = text.bounding_box()
     assert text.inner_text() == warning

@@ -126,18 +126,18 @@ def _tie(choice: Choice, cost: str) -> str:
     return f"The policy {row['policy']} ties in time with {_listing(tied)}."
 
 
-def _answer(title: str, rows: Sequence[Row]) -> Answer:
+def _answer(title: str, rows: Sequence[Row], has_choice: bool) -> Answer:
     options, cost = ranking.candidates(rows)
     if not options:
         return Answer(title, rows, [], [], _nothing_fits(rows))
     ladder, choice, verdict = ranking.ladder(options, cost), ranking.choose(options, cost), ""
     rungs = [Rung(row, _cost(row, ladder[-1], cost) + _planners_plan(row)) for row in ladder]
-    if len(options) == 1 < len(rows):
-        others_fail = sum(row["status"] == "oom" for row in rows) == len(rows) - 1
+    if len(options) == 1 and has_choice:
+        others_fail = sum(row["status"] == "oom" for row in rows) == len(rows) - 1 > 0
         verdict = f"No other policy {'fits' if others_fail else 'has a result to compare'}."
     elif cost not in TIMES:
         by = "their counted FLOPs" if cost == "executed_flops" else "their memory"
-        verdict = "No step was timed" + f", so policies are ranked by {by}" * (len(rows) > 1) + "."
+        verdict = "No step was timed" + f", so policies are ranked by {by}" * has_choice + "."
     elif choice.tied:
         verdict = _tie(choice, cost)
     return Answer(title, rows, rungs, [row["policy"] for row in choice.tied], verdict)
@@ -146,4 +146,8 @@ def _answer(title: str, rows: Sequence[Row]) -> Answer:
 def answers(summary: pd.DataFrame) -> list[Answer]:
     """The advice for every scenario."""
     rows: list[Row] = summary.to_dict("records")
-    return [_answer(title, [rows[i] for i in own]) for title, own in scenario_places(summary)]
+    has_choice = summary["policy"].nunique() > 1
+    return [
+        _answer(title, [rows[i] for i in own], has_choice)
+        for title, own in scenario_places(summary)
+    ]

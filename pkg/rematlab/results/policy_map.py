@@ -1,13 +1,15 @@
 """The policy to use by model and device count, and sentences on when it changes."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from rematlab.results.answer import Answer, listed
 from rematlab.results.scenarios import describe, title_of, varying
+from rematlab.results.schema import FITS
 from rematlab.spec.units import count_of
 
 # The map shows the rest.
@@ -49,16 +51,20 @@ def policy_map(summary: pd.DataFrame, answers: Sequence[Answer]) -> PolicyMap:
     return PolicyMap([describe("devices", count) for count in counts], rows)
 
 
-def _best_in_all(answers: Sequence[Answer]) -> str | None:
-    """A policy that is chosen somewhere, and is chosen or ties with the choice everywhere."""
-    chosen = [answer.policy for answer in answers]
-    by_wins = sorted(dict.fromkeys(chosen), key=chosen.count, reverse=True)
-    return next((one for one in by_wins if all(one in (a.policy, *a.tied) for a in answers)), None)
+def _is_best(policy: str, answer: Answer) -> bool:
+    return policy in (answer.policy, *answer.tied)
 
 
-def _changes(line: Mapping[str, Answer]) -> bool:
-    """Whether the best policy differs along a row or a column by more than a tie."""
-    return bool(line) and _best_in_all(list(line.values())) is None
+def _has_lost(policy: str, answer: Answer) -> bool:
+    """Whether it is beaten, or does not fit. One that has no result there has not lost."""
+    judged = (row["policy"] for row in answer.rows if row["status"] in (*FITS, "oom"))
+    return not _is_best(policy, answer) and policy in judged
+
+
+def _changes(answers: Collection[Answer]) -> bool:
+    """Whether each policy that is chosen in one of these scenarios has lost in another."""
+    chosen = {answer.policy for answer in answers}
+    return bool(chosen) and all(any(_has_lost(one, a) for a in answers) for one in chosen)
 
 
 def _along_counts(model: str, line: Mapping[str, Answer]) -> str:
@@ -88,16 +94,17 @@ def policy_remarks(found: PolicyMap) -> list[str]:
     usable = [answer for own in rows.values() for answer in own.values()]
     if len(usable) < 2 or len({row["policy"] for one in usable for row in one.rows}) < 2:
         return []
-    if best := _best_in_all(usable):
+    by_wins = (policy for policy, _ in Counter(answer.policy for answer in usable).most_common())
+    if best := next((one for one in by_wins if all(_is_best(one, a) for a in usable)), None):
         is_all = len(usable) == sum(map(len, found.rows.values()))
         where = "in every scenario" if is_all else "wherever a policy can be used"
         if all(answer.policy == best for answer in usable):
             return [f"The policy {best} is the best {where}."]
         return [f"The policy {best} is the best, or ties with the best, {where}."]
-    remarks = [_along_counts(model, own) for model, own in rows.items() if _changes(own)]
+    remarks = [_along_counts(model, own) for model, own in rows.items() if _changes(own.values())]
     if (more := len(remarks) - MAX_SENTENCES) > 0:
         remarks[MAX_SENTENCES:] = [f"It does so in {count_of(more, 'more row')} of the map."]
     columns = {one: {m: own[one] for m, own in rows.items() if one in own} for one in found.columns}
-    if changing := [one for one, line in columns.items() if _changes(line)]:
+    if changing := [one for one, line in columns.items() if _changes(line.values())]:
         remarks.append(_along_models(changing[-1], columns[changing[-1]]))
-    return remarks or ["No one policy is the best in every scenario."]
+    return remarks or ["No one policy is the best in every scenario."] * _changes(usable)
