@@ -66,7 +66,7 @@ def test_on_a_phone_the_map_is_on_the_first_screen(browser, tmp_path, monkeypatc
     policies = ["none", "dots_with_no_batch_dims"]
     rows = made_up_grid(models=["vit_t", "vit_s"], policies=policies, devices=[1, 2, 4, 8])
     for row in rows:
-        row |= {"warnings": "all have this"}
+        row |= {"warnings": f"all have this | noisy: rounds differ by 2{row['devices']}%"}
         row |= {"status": "oom"} if (row["policy"], row["devices"]) == ("none", 1) else {}
     page = open_report(browser, tmp_path, rows)
     page.set_viewport_size({"width": 390, "height": 660})
@@ -77,6 +77,8 @@ def test_on_a_phone_the_map_is_on_the_first_screen(browser, tmp_path, monkeypatc
         assert box["x"] + box["width"] <= 390 and box["y"] + box["height"] <= 660
     assert "changes with the device count" in page.inner_text("#findings")
     assert page.inner_text("body").count("all have this") == 1
+    assert page.locator("#warnings tbody tr").count() == 1
+    assert "vit_s, 8 devices: none (28%)" in page.inner_text("#warnings")
 
 
 def test_one_cell_with_a_hostile_name_stays_text(browser, tmp_path):

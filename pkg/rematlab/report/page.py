@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -33,6 +34,8 @@ from rematlab.spec.target import LOCAL
 from rematlab.spec.units import format_bytes, format_seconds
 
 DPI = 120
+# Nearly every cell of a noisy run has one of these warnings, each with a figure of its own.
+_NOISE = re.compile(r"((?:noisy|busy host): .*?)(\d+%)(.*)")
 _FILTERED = b'<meta name="rematlab-filter"'
 
 
@@ -106,7 +109,12 @@ def _warnings(records: list[Row], said: list[str]) -> dict[str, dict[str, list[s
     for row in records:
         own = [one for one in (row["warnings"] or "").split(" | ") if one and one not in said]
         for warning in own:
-            policies[warning][row["scenario"]].append(row["policy"])
+            if noise := _NOISE.fullmatch(warning):
+                start, share, end = noise.groups()
+                shared = f"{start}the given share{end}"
+                policies[shared][row["scenario"]].append(f"{row['policy']} ({share})")
+            else:
+                policies[warning][row["scenario"]].append(row["policy"])
     return policies
 
 
