@@ -88,17 +88,20 @@ def legend_shape(labels: Sequence[str], width: float) -> tuple[int, float]:
     lengths = np.array([len(short(label, 48)) for label in labels[:MAX_LEGEND]])
     for rows in range(1, len(lengths) + 1):
         columns = np.array_split(lengths, math.ceil(len(lengths) / rows))
-        if sum(text_width(one.max()) + 3 * em() for one in columns) <= width or len(columns) == 1:
+        needed = sum(text_width(int(one.max())) + 3 * em() for one in columns)
+        if needed <= width or len(columns) == 1:
             return len(columns), (1.45 * rows + 1) * em()
     return 0, 0
 
 
 def add_legend(figure: Figure, entries: Legend, title: str = "") -> None:
     """One legend above all panels, from each label's Line2D properties. The figure grows by it."""
-    if not (shown := list(entries)[:MAX_LEGEND]):
+    if not (shown := list(entries)):
         return
-    if len(entries) > len(shown):
-        title = f"{title} The first {len(shown)} of {len(entries)} entries:".strip()
+    if len(shown) > MAX_LEGEND:
+        # The last entries explain the marks that are no policies.
+        del shown[MAX_LEGEND - 5 : -5]
+        title = f"{title}\n{MAX_LEGEND} of {len(entries)} entries:".strip()
     columns, height = legend_shape(shown, figure.get_figwidth())
     figure.set_figheight(figure.get_figheight() + height + 1.4 * em() * len(title.splitlines()))
     unjoined: Style = {"linestyle": ""}

@@ -70,7 +70,7 @@ def _of_whole_runs(summary: pd.DataFrame) -> Iterator[_Entry]:
     shown, rest = models[:MAX_SHOWN], _rest(len(models), "trainings")
     caption = (
         "The ways that fit; lower and further left is better. A line joins one policy's device "
-        "counts, which are named where there is room. Both axes follow from the step time, so its "
+        "counts; each is named at its quickest policy. Both axes follow from the step time, so its "
         "range is a line along the diagonal; the picks show theirs."
     )
     yield _Entry("cost", "Cost against days", caption + rest, sizing.cost_chart(shown))
@@ -108,7 +108,7 @@ def _by_scenario(
     rows, rest = _first(sized(summary))
     caption = (
         "Lower and further left is better. The front joins the policies of the answer, for which "
-        "a difference within the error is a tie. "
+        "a difference within the error is a tie. A panel's corner gives the time that is 1. "
     ) + (
         "Both axes are estimates, not measurements."
         if source == "estimated"

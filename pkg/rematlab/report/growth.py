@@ -22,6 +22,7 @@ from rematlab.report.marks import (
     too_large,
 )
 from rematlab.report.rows import sized
+from rematlab.report.scenario_grid import peers_by_model
 from rematlab.results.peak import peak_source, peaks
 from rematlab.results.scaling import VIRTUAL, slices
 from rematlab.results.scenarios import describe, varying
@@ -34,7 +35,7 @@ SPREAD = 0.08
 MAX_TICKS = 6
 PEAK = "peak"
 METRICS = {
-    PEAK: "peak memory",
+    PEAK: "peak memory per device",
     "activation_bytes": "temp(2 × batch) − temp(batch)",
     "step_s": "step time, measured",
     "estimated_step_s": "step time, estimated",
@@ -175,10 +176,11 @@ def growth_chart(found: Sequence[tuple[str, pd.DataFrame]], axis: str) -> Chart:
     """A column for each of some `growth_slices`, and a row for each metric."""
     if not found:
         return Chart([])
-    peers = pd.concat(rows for _, rows in found)
-    styles = policy_styles(peers["policy"])
+    every = pd.concat(rows for _, rows in found)
+    styles, by_model = policy_styles(every["policy"]), peers_by_model(every)
 
     def panel(title: str, rows: pd.DataFrame, metric: str) -> Panel | None:
+        peers = every if axis in SIZES else by_model[rows["model"].iloc[0]]
         draw = functools.partial(draw_growth, rows, peers, axis, metric, styles)
         return Panel(draw, title) if rows[metric].notna().any() else None
 

@@ -8,9 +8,10 @@ from matplotlib.backend_bases import RendererBase
 from matplotlib.transforms import Bbox
 
 Point = tuple[float, float]
-_DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (-1, 1), (1, -1))
+# Below and to the left of a Pareto front there is nothing else.
+_DIRECTIONS = ((-1, 0), (-1, -1), (0, -1), (1, 0), (0, 1), (1, 1), (-1, 1), (1, -1))
 # In points.
-_DISTANCES, _MARKER_RADIUS = (4.5, 8), 3.2
+_DISTANCES, _MARKER_RADIUS = (6.5, 10), 3.2
 
 
 class PointLabels(Artist):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import pandas as pd
 from matplotlib.axes import Axes
 
-from rematlab.report.canvas import MARKERS, PALETTE, Legend, Style
+from rematlab.report.canvas import PALETTE, Legend, Style
 from rematlab.results.peak import peaks
 from rematlab.spec.catalog import POLICIES
 
@@ -22,14 +22,19 @@ _FIRST = (
     *("none", "full", "dots_with_no_batch_dims", "streamed"),
     *("sqrt", "save_qkv_proj", "mid_attention", "fused_update"),
 )
-_BUILT_IN: Legend = {"auto": {"color": "0.1", "marker": "*"}} | {
-    name: {"color": PALETTE[i % len(PALETTE)], "marker": MARKERS[(i + i // len(PALETTE)) % 4]}
-    for i, name in enumerate(dict.fromkeys([*_FIRST, *POLICIES]))
-}
+# Each round through the colours starts one shape later, so that no two policies look the same.
+_SHAPES = "osDPXDoXsP"
+_LOOKS: list[Style] = [
+    {"color": color, "marker": _SHAPES[(place + turn) % len(_SHAPES)]}
+    for turn in range(3)
+    for place, color in enumerate(PALETTE)
+]
+_BUILT_IN: Legend = dict(zip(dict.fromkeys([*_FIRST, *POLICIES]), _LOOKS, strict=False))
+_BUILT_IN["auto"] = {"color": "0.1", "marker": "*"}
 # For the user's own policies: other markers, and never the colours of `none` and `full`.
 _OTHERS: list[Style] = [
     {"color": color, "marker": marker}
-    for marker, color in itertools.product((*MARKERS[4:], (4, 1, 0), (6, 1, 0)), PALETTE[2:])
+    for marker, color in itertools.product((*"phd", (4, 1, 0), (6, 1, 0)), PALETTE[2:])
 ]
 
 

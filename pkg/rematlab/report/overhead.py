@@ -75,10 +75,11 @@ def overhead_chart(summary: pd.DataFrame) -> Chart:
     rows = _over_none(with_intervals(sized(summary))).dropna(subset=["flops", "ratio"], how="all")
     every = policy_styles(summary["policy"])
     styles = {name: every[name] for name in rows["policy"].unique()[:MAX_BARS]}
+    note = f"The first {MAX_BARS} policies." if rows["policy"].nunique() > MAX_BARS else ""
     rows = rows[rows["policy"].isin(styles)]
     limits = limits_around(pd.concat([rows["ratio"], rows["flops"]]), rows["low"], rows["high"])
     panels = by_scenario(rows, functools.partial(_draw, styles, limits), len(styles))
-    return Chart(panels, label_length=longest(list(styles)), narrowest=0.7)
+    return Chart(panels, label_length=longest(list(styles)), narrowest=0.7, note=note)
 
 
 def plot_overhead(summary: pd.DataFrame) -> Figure:

@@ -47,12 +47,14 @@ def _with_costs(rows: pd.DataFrame) -> pd.DataFrame:
     label = note = ""
     if cost in ("relative_time", "step_s"):
         y, low, high = (shown[f"{cost}{end}"] for end in ("", "_low", "_high"))
-        label = _SECONDS if cost == "step_s" else "relative step time, measured"
+        label = _SECONDS
+        if cost == "relative_time":
+            label = f"step time ÷ that of {short(rows['baseline'].dropna().iloc[0], 16)}, measured"
         is_baseline = rows["policy"].eq(rows["baseline"]) & (cost == "relative_time")
         for row in rows[is_baseline].to_dict("records"):
             note = f"1 = {step_time(row)}".replace(" (", "\n(")
     elif cost == "estimated_step_s":
-        y, label = rows[cost] / rows[cost].min(), "relative step time, estimated"
+        y, label = rows[cost] / rows[cost].min(), "step time ÷ the least, estimated"
         note = f"1 = {format_seconds(rows[cost].min())}"
     elif cost == "executed_flops":
         y, label = rows[cost] / rows["model_flops"], "FLOPs ÷ those of none, counted"
@@ -88,14 +90,14 @@ def _draw(
     per_unit = _cost_axis(ax, label, peers if label == _SECONDS else every)
     least, most = memory_span(peers)
     unit, scale = byte_unit(most)
-    margin = max(most / least, 2) ** 0.08
+    margin = max(most / least, 4) ** 0.1
     ax.set(xscale="log", xlim=(least / scale / margin, most / scale * margin))
     ax.set_xlabel(f"peak memory per device, {peak_source(peers)} ({unit})")
     plain_log_ticks(ax.xaxis, most / least)
     xs, ys = peaks(rows) / scale, rows["y"] / per_unit
     front = pareto_front(rows[rows["policy"].eq(front_of)] if front_of else rows).index
     legend: Legend = {}
-    if len(front):
+    if len(front) and len(rows) > 1:
         # The last policy stays the one to use up to the limit.
         end = min(ax.get_xlim()[1], rows["budget_bytes"].astype(float).max() / scale)
         corners = [*xs[front], end], [*ys[front], ys[front[-1]]]

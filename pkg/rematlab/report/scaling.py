@@ -61,7 +61,7 @@ def _draw_efficiency(sweep: Sweep, peers: Sequence[Sweep], styles: Legend, ax: A
     place_along(ax, "devices", every[every["model"].eq(sweep.model)])
     low, high = limits_around(*(every[f"efficiency{end}"] for end in ("", "_low", "_high")))
     ax.set(ylim=(min(low, 0.78), high), ylabel="parallel efficiency")
-    ax.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    ax.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     ax.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
     ax.axhline(1, **_IDEAL)
     xs = sweep.rows["devices"]

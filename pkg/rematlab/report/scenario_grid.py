@@ -1,7 +1,7 @@
 """Places a panel for each scenario: one axis of the grid in columns, and the others in rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -34,15 +34,20 @@ def _table(cells: pd.DataFrame, across: str) -> _Table | None:
     return table if is_table and filled == len(list(scenarios(cells))) else None
 
 
-def by_scenario(cells: pd.DataFrame, draw: Draw, bars: float | None = None) -> Rows:
-    """The panels, with the device counts in columns if they vary, or else another setting."""
-    models = dict(list(cells.groupby("model", sort=False)))
+def peers_by_model(cells: pd.DataFrame) -> dict[Hashable, pd.DataFrame]:
+    """The cells that share a scale with each model's: all, unless their sizes are far apart."""
     largest = peaks(cells).groupby(cells["model"]).max()
     is_shared = largest.max() <= SHARED_SPAN * largest.min()
+    return {name: cells if is_shared else own for name, own in cells.groupby("model")}
+
+
+def by_scenario(cells: pd.DataFrame, draw: Draw, bars: float | None = None) -> Rows:
+    """The panels, with the device counts in columns if they vary, or else another setting."""
+    peers = peers_by_model(cells)
 
     def panel(own: pd.DataFrame, column: str, row: str = "") -> Panel:
-        peers = cells if is_shared else models[own["model"].iloc[0]]
-        return Panel(functools.partial(_draw, draw, own, peers), column, row, bars)
+        drawn = functools.partial(_draw, draw, own, peers[own["model"].iloc[0]])
+        return Panel(drawn, column, row, bars)
 
     if cells.empty:
         return []

@@ -66,19 +66,21 @@ def _draw_cost(sizing: Sizing, styles: Legend, dashes: Legend, ax: Axes) -> Lege
         ends = zip(point(row, "_low"), point(row, "_high"), strict=True)
         ax.plot(*ends, color="0.4", linewidth=0.6, zorder=1.5)
         legend["cheapest, quickest"] = _PICK | {"markersize": 8}
-    labels = [
-        (f"{row['devices']:.0f}" + f" × {short(row['target'], 20)}" * (len(dashes) > 1), point(row))
-        for row in sorted(rows, key=lambda row: (row not in picks, point(row) not in best))
-    ]
-    PointLabels(ax, labels, list(map(point, rows)))
+    # The other policies on the same hardware lie up the diagonal from the quickest, which is named.
+    labels: dict[tuple[str, int], tuple[str, tuple[float, float]]] = {}
+    for row in sorted(rows, key=lambda row: (row not in picks, point(row) not in best, point(row))):
+        has_no_line = len(dashes) > 1 and len(curves[row["policy"], row["target"]]) == 1
+        text = f"{row['devices']:.0f}" + f" × {short(row['target'], 20)}" * has_no_line
+        labels.setdefault((row["target"], row["devices"]), (text, point(row)))
+    PointLabels(ax, list(labels.values()), list(map(point, rows)))
     source = "measured" if all(row["step_s"] for row in rows) else "estimated"
     unpriced = "; targets with no price are left out" if len(rows) < len(sizing.rows) else ""
     ax.set(xscale="log", yscale="log", xlabel=f"days, {source}{unpriced}")
     ax.set_ylabel("cost, at your prices" if has_prices else "device-hours")
-    ax.margins(0.1)
+    ax.margins(0.13)
     for axis, (low, high) in ((ax.xaxis, ax.get_xlim()), (ax.yaxis, ax.get_ylim())):
         plain_log_ticks(axis, high / low)
-    return legend | ({"numbers are devices": {}} if len(dashes) == 1 else {})
+    return legend | {"numbers are devices": {}}
 
 
 def cost_chart(sizings: Sequence[Sizing]) -> Chart:

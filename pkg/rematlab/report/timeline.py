@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rematlab.report.canvas import Legend, byte_unit
+from rematlab.report.canvas import Legend, Style, byte_unit
 from rematlab.report.facets import Chart
 from rematlab.report.marks import (
     DOES_NOT_FIT,
@@ -20,6 +20,7 @@ from rematlab.report.rows import sized
 from rematlab.report.scenario_grid import by_scenario
 
 MAX_CURVES = 8
+_DOTTED: Style = HOLLOW | {"linestyle": ":"}
 
 
 def _draw(
@@ -36,7 +37,7 @@ def _draw(
         curve = timeline[timeline["cell"].eq(cell)]
         # The compiler moves a little of the backward pass to the very start.
         lead = curve["phase"].map({"forward": 1, "backward": -1}).fillna(0).cumsum()
-        style = styles[policy] | (HOLLOW | {"linestyle": ":"} if is_hollow else {})
+        style = styles[policy] | (_DOTTED if is_hollow else {})
         turn = [int(lead.to_numpy().argmax())]
         ax.plot(curve["position"], curve["live_bytes"] / scale, markevery=turn, **style)
         legend |= {policy: styles[policy]} | (DOES_NOT_FIT if is_hollow else {})

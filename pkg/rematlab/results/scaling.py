@@ -66,12 +66,13 @@ def slices(rows: pd.DataFrame, *free: str) -> Iterator[tuple[str, pd.DataFrame]]
     What follows from those settings may differ too: the layout that the planner chose, and either
     the global batch or each device's.
     """
+    if rows.empty:
+        return
     asked = rows.copy()
     for word, keys in (("sharding", ("sharding", *PARALLEL_KEYS)), ("devices", ("devices",))):
         is_chosen = rows["chosen"].map(str).str.contains(word) & (word not in free)
         for key in keys:
-            asked[key] = rows[key].mask(is_chosen)
-    asked["sharding"] = asked["sharding"].fillna("sharding auto")
+            asked[key] = rows[key].mask(is_chosen, "sharding auto" if key == "sharding" else np.nan)
     names = ["model", *(["devices"] if rows["devices"].nunique() > 1 else []), *varying(asked)]
     if "batch_size" in names and "batch_size" not in free:
         batches = ("batch_size", "per_device_batch_size")
@@ -133,7 +134,8 @@ def sweeps(summary: pd.DataFrame) -> list[Sweep]:
     if summary["devices"].nunique() < 2:
         return []
     rows = summary.reindex(columns=list(SUMMARY)).dropna(subset="devices").reset_index(drop=True)
-    found = slices(rows, "devices")
+    # Counts that the planner chose are its answers, not a sweep.
+    found = slices(rows[~rows["chosen"].map(str).str.contains("devices")], "devices")
     return [_sweep(title, own) for title, own in found if own["devices"].nunique() > 1]
 
 
