@@ -57,8 +57,10 @@ def _draw_parts(order: list[str], ax: Axes, every: pd.DataFrame, peers: pd.DataF
         ax.barh(places[~fits], ends[~fits], color="white", edgecolor="0.3", linewidth=0.5)
         legend |= {name: style | {"marker": "s"} for name, style in DOES_NOT_FIT.items()}
     for place, total, end in zip(places, totals, ends, strict=True):
-        text = f"{'→' * (total > end)}{total:,.{0 if total >= 100 else 1}f}"
-        label = ax.annotate(text, (end, place), (2, 0), textcoords="offset points")
+        text = f"{total:,.{0 if total >= 100 else 1}f}"
+        # A long number has more room inside a bar that was cut off than after it.
+        text, side, gap = (f"{text} →", "right", -1) if total > end else (text, "left", 2)
+        label = ax.annotate(text, (end, place), (gap, 0), textcoords="offset points", ha=side)
         label.set(va="center", size="small", bbox=BEHIND_TEXT)
     list_on_y_axis(ax, order)
     ax.set_xlim(0, 1.4 * most / scale)
