@@ -25,7 +25,7 @@ PALETTE = (
 )
 MARKERS = "osDPXphd"
 MAX_LEGEND = 40
-BEHIND_TEXT = {"facecolor": "white", "pad": 0.4, "linewidth": 0}
+BEHIND_TEXT = {"facecolor": "white", "pad": 0.8, "linewidth": 0}
 _width: ContextVar[float | None] = ContextVar("width", default=None)
 # Names are the user's text, so a dollar sign is no formula.
 _STYLE: Any = sns.axes_style("whitegrid") | {

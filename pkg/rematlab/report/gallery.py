@@ -26,8 +26,9 @@ from rematlab.results.scenarios import scenario_places
 from rematlab.results.sizing import sizings
 from rematlab.results.store import read_table, with_columns
 
-# Of a large grid, a figure shows so many scenarios, or columns of panels.
+# Of a large grid, a figure shows so many scenarios, or so many columns of several panels each.
 MAX_SHOWN = 24
+MAX_COLUMNS = 12
 MAX_IN_MAP = 60
 _OTHERS = "`rematlab report --where` picks others."
 
@@ -81,7 +82,7 @@ def _of_whole_runs(summary: pd.DataFrame) -> Iterator[_Entry]:
 
 def _scaling(summary: pd.DataFrame) -> Iterator[_Entry]:
     found = sweeps(summary)
-    shown, sentences = found[:MAX_SHOWN], []
+    shown, sentences = found[:MAX_COLUMNS], []
     if any(one.has_throughput for one in shown):
         sentences.append(
             "The ideal line starts from the fastest policy at the smallest count that fits, and "
@@ -92,7 +93,7 @@ def _scaling(summary: pd.DataFrame) -> Iterator[_Entry]:
         sentences.append("Bars are 95% intervals.")
     if not all(one.has_throughput for one in shown):
         sentences.append("Where there is no throughput to compare, memory per device is drawn.")
-    caption = " ".join(sentences) + _rest(len(found), "sweeps")
+    caption = " ".join(sentences) + _rest(len(found), "sweeps", MAX_COLUMNS)
     yield _Entry("scaling", "Scaling", caption, scaling_chart(shown, list(summary["policy"])))
 
 
@@ -156,8 +157,9 @@ def _growth(summary: pd.DataFrame) -> Iterator[_Entry]:
         if axis in growth.SIZES:
             caption += " Lines join models that differ in depth alone."
         title = f"Growth with {'model size' if axis == 'params' else axis}"
-        chart = growth.growth_chart(found[:MAX_SHOWN], axis)
-        yield _Entry(f"growth_{axis}", title, caption + _rest(len(found), "slices"), chart)
+        chart = growth.growth_chart(found[:MAX_COLUMNS], axis)
+        rest = _rest(len(found), "slices", MAX_COLUMNS)
+        yield _Entry(f"growth_{axis}", title, caption + rest, chart)
 
 
 def _entries(
