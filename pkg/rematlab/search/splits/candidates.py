@@ -146,10 +146,9 @@ class FunctionSource(SegmentSource):
                 continue
             done = 0
             while True:
-                for front, splitting in zip(
-                    base.fronts[done:], base.splittings[done:], strict=True
-                ):
-                    front = _worth_their_splits(front, splitting, history.fitting(budget_bytes))
+                for front, splitting in list(zip(base.fronts, base.splittings, strict=True))[done:]:
+                    limit_s = self._limit_s(splitting, history.fitting(budget_bytes))
+                    front = [one for one in front if one.step_s < limit_s]
                     found += (own := _fewest_pieces(front, budget_bytes, history))
                     best_s = min(best_s, _best_s(own, budget_bytes, history))
                 done, under_s = len(base.fronts), best_s / (1 + MIN_GAIN)
@@ -159,10 +158,25 @@ class FunctionSource(SegmentSource):
                     break
         return found
 
+    def _limit_s(self, splitting: Splitting, fitting: Sequence[Trial[FunctionStep]]) -> float:
+        """The time that a splitting must beat. Where estimates tie, fewer FLOPs win."""
+        fewer = [
+            trial.candidate.step_s
+            for trial in fitting
+            for front, other in self._fronts()
+            if trial.candidate in front
+            and other.costs.arithmetic_s * (1 + MIN_GAIN) < splitting.costs.arithmetic_s
+        ]
+        return min(fewer, default=math.inf) / (1 + RACE_WITHIN)
+
+    def _fronts(self) -> Iterator[tuple[list[Candidate], Splitting]]:
+        for base in filter(None, self._bases.values()):
+            yield from zip(base.fronts, base.splittings, strict=True)
+
     def simpler(self, trial: Trial[FunctionStep]) -> Sequence[Candidate]:
         """The same splits with fewer pieces."""
-        fronts = (front for base in self._bases.values() if base for front in base.fronts)
-        own = next((front for front in fronts if trial.candidate in front), [trial.candidate])
+        fronts = (front for front, _ in self._fronts() if trial.candidate in front)
+        own = next(fronts, [trial.candidate])
         return own[: own.index(trial.candidate)]
 
     def limits(self) -> list[str]:
@@ -216,15 +230,6 @@ def _best_s(
         chances = history.predict(untried).chances(budget_bytes)
         seconds += [one.step_s for one, p in zip(untried, chances, strict=True) if p >= LIKELY]
     return min(seconds, default=math.inf)
-
-
-def _worth_their_splits(
-    front: list[Candidate], splitting: Splitting, fitting: Sequence[Trial[FunctionStep]]
-) -> list[Candidate]:
-    """Those that no split plan beats which fits, has fewer splits, and is about as fast."""
-    simpler = (one for one in fitting if 0 < len(one.plan.splits) < len(splitting.outline))
-    limit_s = min((one.candidate.step_s for one in simpler), default=math.inf) / (1 + RACE_WITHIN)
-    return [one for one in front if one.step_s < limit_s]
 
 
 def _fewest_pieces(

@@ -183,7 +183,9 @@ class _Walk:
             if kind not in (Kind.REDUCTION, Kind.GATHER, Kind.JOIN):
                 for one in node.operands:
                     self._store(one)
-                self._costs.seconds[self._loops & ~cut] += self._times * self._costs.flops_s(node)
+                seconds = self._times * self._costs.flops_s(node)
+                self._costs.seconds[self._loops & ~cut] += seconds
+                self._costs.arithmetic_s += seconds
             # A gather reads only the rows that it gives.
             self._read(node.operands[kind is Kind.GATHER :])
             for source in self._sources_of(node.operands[0]) if kind is Kind.GATHER else ():
@@ -259,11 +261,12 @@ class Costs:
 
     Attributes:
         seconds: Under each mask, for one piece of each split in that.
+        arithmetic_s: The part of all those that goes to FLOPs.
     """
 
     def __init__(self, program: Program, rates: Rates) -> None:
         self.shards, self.rates, self._splits = program.shards, rates, len(program.splits)
-        self.seconds = [0.0] * 2**self._splits
+        self.seconds, self.arithmetic_s = [0.0] * 2**self._splits, 0.0
         self.memory = _Walk(self, program.graph, (), 1).memory(is_whole_step=True)
 
     def flops_s(self, node: Node) -> float:
