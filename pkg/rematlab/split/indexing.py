@@ -25,7 +25,8 @@ _DROP = lax.GatherScatterMode.FILL_OR_DROP
 def addressed_axes(node: Node) -> Sequence[int]:
     """The table's axes that the indices address, in their order, if a cut can run across them.
 
-    Every trip handles all indices, so those must be few beside the table's elements.
+    Every trip handles all indices, so those must be few beside the table's elements. Where they
+    address only one axis, as in `take_along_axis`, the others are the better ones to cut.
     """
     if node.is_fixed or node.traits.kind not in (Kind.GATHER, Kind.SCATTER):
         return ()
@@ -34,8 +35,10 @@ def addressed_axes(node: Node) -> Sequence[int]:
     if EXPANSION * moved.size > table.size or indices.aval.dtype.name not in ("int32", "int64"):
         return ()
     if updates:
-        return () if numbers.update_window_dims else numbers.scatter_dims_to_operand_dims
-    return () if numbers.offset_dims else numbers.start_index_map
+        axes, window = numbers.scatter_dims_to_operand_dims, numbers.update_window_dims
+    else:
+        axes, window = numbers.start_index_map, numbers.offset_dims
+    return axes if len(axes) > 1 and not window else ()
 
 
 def on_piece(
