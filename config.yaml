@@ -1,4 +1,4 @@
-# The default grid. A list makes a setting an axis; docs/config.md has the details.
+# The default grid. A list makes a setting an axis; docs/reference/settings.md has the details.
 
 # A built-in name such as vit_t, hf:openai-community/gpt2, my_model.py:workload, or an override.
 # These two are half as wide as vit_t, so that a CPU takes many steps in a few seconds.
@@ -7,8 +7,8 @@ models:
   - {name: deep, base: vit_t, layers: 8, width: 96, mlp: 384}
 
 # A built-in name, a plan file, or a plan such as {name: mine, save: [qkv, context]}.
-# These keep everything; recompute each layer; and also update each layer as its gradient is ready.
-policies: [none, full, fused_update]
+# These keep everything, recompute each layer, and take the least memory that a plan can.
+policies: [none, full, minimum_memory]
 
 # Real GPUs or TPUs if there are any, otherwise virtual CPU devices.
 # A count that is marked `if available` is left out on a host with fewer accelerators.
@@ -20,8 +20,8 @@ seq_len: 64                 # a quarter of the built-in default, so that this gr
 dtype: float32              # of the computation: float32, bfloat16, float16
 param_dtype: float32        # of the parameters
 optimizer: sgd              # sgd, adamw, adafactor
-kernels: tuned              # tuned; reference: stock Flax layers; fused_attention: see docs/models.md
-sharding: dp                # dp, shard_map, fsdp, fsdp_tp, hsdp, or auto; see docs/layouts.md
+kernels: tuned              # tuned, reference or fused_attention; see docs/reference/models.md
+sharding: dp                # dp, shard_map, fsdp, fsdp_tp, hsdp, or auto; see docs/guides/choose.md
 tensor_parallel: 1          # for fsdp_tp: the devices that share each matmul
 context_parallel: 1         # the devices that share each sequence
 expert_parallel: 1          # the devices that a layer's experts are spread over
@@ -33,12 +33,12 @@ memory_fraction: null       # also given to JAX's allocator; null is JAX's own 0
 exclude: []                 # combinations to leave out, such as {models: vit_t, devices: 2}
 
 # These take one value each.
-lora_rank: null             # freezes every model and trains adapters; see docs/fine_tuning.md
+lora_rank: null             # freezes every model and trains adapters; see docs/guides/train.md
 lora_alpha: null            # null is the rank
 lora_matrices: null         # such as [query, value]; null is all of a block's
 frozen_dtype: null          # bfloat16, int8, int4; null is param_dtype
 compile: true               # false estimates for a target; recommended then compiles the best
-tokens: null                # to train on, such as 300B; see docs/sizing.md
+tokens: null                # to train on, such as 300B; see docs/guides/size.md
 price: null                 # of one device for an hour
 measure: true               # false compiles only, and allocates nothing
 rounds: 3                   # fresh processes in which each scenario's policies are raced
@@ -48,7 +48,7 @@ cells_per_job: null         # for compiling; null chooses by the grid's size
 output: results
 convergence: null           # a training config, for `snakemake convergence`
 
-# Only for a cluster; see docs/cluster.md.
+# Only for a cluster; see docs/guides/cluster.md.
 cluster_gpus: true          # false runs the cells on the nodes' CPUs
 cluster_cores: 8            # for each process that runs a step
 exclusive: false            # true gives each timed job its nodes alone
