@@ -21,7 +21,7 @@ $(install_with_$(INSTALLER)) $(PACKAGES) || { test $(INSTALLER) = uv && $(instal
 touch "$@"
 endef
 
-.PHONY: all install test test-slow lint acceptance benchmark verify-bundle
+.PHONY: all install test test-slow lint acceptance benchmark docs verify-bundle
 
 all: $(VENV)/.installed
 	"$(BIN)/python" -m snakemake --cores all
@@ -48,6 +48,10 @@ acceptance: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed
 	"$(BIN)/python" -m benchmarks.kernels
+
+docs: $(VENV)/.installed-dev
+	"$(BIN)/python" -m tools.reference
+	"$(BIN)/python" -m mkdocs build
 
 # The machine that the bundle is for: its Python, and what `uname -m` prints there.
 BUNDLE_PYTHON ?= 3.12

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -47,7 +48,7 @@ def errors_of(seeds: range) -> Iterator[float]:
             try:
                 while waiting:
                     error = worker.submit(error_of, waiting[0]).result()
-                    print(f"{waiting.pop(0)}: {error:+.1%}", flush=True)
+                    print(f"{waiting.pop(0)}: {error:+.1%}", file=sys.stderr)
                     yield error
             except (BrokenProcessPool, MemoryError):
                 print(f"{waiting.pop(0)}: the compiler ran out of the host's memory", flush=True)

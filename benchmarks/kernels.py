@@ -7,6 +7,7 @@ reference `full`. PyTorch takes part if it is installed and JAX runs on the CPU.
 import argparse
 import importlib.util
 import itertools
+import sys
 
 import jax
 import numpy as np
@@ -81,8 +82,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.allocator == "pooled":
         set_up(None, "pooled")
-    print(f"{jax.devices()[0].device_kind}; {host.processor()}, {len(host.cores())} cores")
-    print(f"{host.versions()}; {args.allocator} allocator")
+    machine = f"{jax.devices()[0].device_kind}; {host.processor()}, {len(host.cores())} cores"
+    print(f"{machine}\n{host.versions()}; {args.allocator} allocator", file=sys.stderr)
     dense = itertools.product(("float32", "bfloat16"), BATCH_SIZES, ({}, {"dropout": 0.1}))
     for shape in [*dense, ("float32", 768, EXPERTS)] if args.sweep else [("float32", 768, {})]:
         steps = SWEEP if args.sweep else HEADLINE

@@ -8,6 +8,7 @@ import argparse
 import gc
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -91,17 +92,16 @@ def shortfalls(name: str) -> list[float]:
     least = min(one.peak_bytes for one in estimates)
     most = min(estimates, key=lambda one: one.step_s).peak_bytes
     layouts = len({one.cell.layout for one in estimates})
-    print(f"\n{name}: {len(estimates)} steps under {layouts} layouts", flush=True)
     found = []
     for budget in (round(least * (most / least) ** place) for place in BUDGET_PLACES):
         best = min((one for one in estimates if one.fits(budget)), key=lambda one: one.step_s)
         own = _searched(cell, budget)
         found.append(own.step_s / best.step_s - 1 if own.fits(budget) else math.inf)
-        print(f"{budget / 2**30:5.1f} GiB: {found[-1]:+.1%}")
+        print(f"{budget / 2**30:5.1f} GiB: {found[-1]:+.1%}", file=sys.stderr)
         for label, one in (("search", own), ("best", best)):
-            print(
-                f"  {label}: {one.cell.layout.describe()}; {one.cell.plan.describe()}", flush=True
-            )
+            text = f"{one.cell.layout.describe()}; {one.cell.plan.describe()}"
+            print(f"  {label}: {text}", file=sys.stderr)
+    print(f"| {name} | {len(estimates)} | {layouts} | {min(found):+.1%} to {max(found):+.1%} |")
     return found
 
 
@@ -127,6 +127,9 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, nargs=2, default=(0, None), help="of runs.csv")
     args = parser.parse_args()
     set_up(None)
+    if set(args.what) & set(SPACES):
+        print("| space | steps | layouts | the search's time over the best that fits |")
+        print("|---" * 4 + "|")
     for what in args.what:
         if what == "published":
             gains(published_runs()[slice(*args.rows)])

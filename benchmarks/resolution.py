@@ -73,6 +73,7 @@ def _print_verdicts(host: str, summaries: list[list[Row]]) -> None:
     print(
         f"{host}, {len(summaries)} trials: equal plans called different {false} times; "
         f"{flops:+.1%} FLOPs told apart {true} times, at {ratios[0]:+.0%} to {ratios[-1]:+.0%} time"
+        ".\n"
     )
 
 

@@ -69,7 +69,7 @@ def row(layers: int) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.split_work", description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[6, 20, 64])
+    parser.add_argument("--layers", type=int, nargs="+", default=[7, 24, 72])
     header = (
         "equations | JAX's trace, s | graph | naming and rating | search | rewriting | ours | plan"
     )

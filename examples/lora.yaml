@@ -1,4 +1,4 @@
-# LoRA on a small pretrained model, which is downloaded once. See docs/fine_tuning.md.
+# LoRA on a small pretrained model, which is downloaded once. See docs/guides/train.md.
 model: hf:HuggingFaceTB/SmolLM2-135M-Instruct
 init: hf:HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 8

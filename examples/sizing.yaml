@@ -1,4 +1,4 @@
-# Which hardware, and how much of it, for one training run? See docs/sizing.md.
+# Which hardware, and how much of it, for one training run? See docs/guides/size.md.
 models: llama3_8b
 policies: auto
 sharding: auto

@@ -1,4 +1,4 @@
-# snakemake --profile profiles/slurm. Needs the extra `slurm`; docs/cluster.md explains the rest.
+# snakemake --profile profiles/slurm. Needs the extra `slurm`; see docs/guides/cluster.md.
 executor: slurm
 default-resources:
   slurm_account: ""    # fill in, or leave empty for your default

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 
 import pytest
 import yaml
@@ -12,7 +11,7 @@ from rematlab.cells.caveats import target_warnings
 from rematlab.spec.cell import Cell
 from rematlab.spec.chips import CHIPS
 from rematlab.spec.target import resolve_target
-from tests.helpers import ROOT, cell
+from tests.helpers import cell
 
 GPUS = [name for name, chip in CHIPS.items() if chip.platform == "gpu"]
 # What release 0.1 wrote for `target: h100`, in cell files and in the column target_spec.
@@ -146,17 +145,6 @@ def test_every_tpu_slice_has_the_devices_asked_for_or_is_refused(name):
         accepted += 1
         assert math.prod(map(int, shape.split("x"))) * per_chip == devices
     assert accepted >= 8
-
-
-def test_the_docs_table_has_each_chips_figures():
-    text = (ROOT / "docs/targets.md").read_text()
-    for name, chip in CHIPS.items():
-        row = re.search(rf"^\| `{name}` \|(.*)", text, re.MULTILINE)[1].split("|")
-        printed = [float(figure.replace(",", "")) for figure in row[:6]]
-        rates = [chip.tflops, chip.memory_bandwidth / 1e9, chip.link_bandwidth / 1e9]
-        host = [chip.devices_per_host, chip.host_memory / 2**30]
-        assert printed == pytest.approx([chip.memory / 2**30, *rates, *host], rel=0.005), name
-        assert ("bfloat16" not in row[6]) == chip.has_bfloat16, name
 
 
 @pytest.mark.parametrize("typed", ["rtx4090", "RTX 4090", " rtx_4090"])

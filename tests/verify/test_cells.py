@@ -1,19 +1,16 @@
 """The cells of an accelerator's suite, and how their figures are judged."""
 
-import re
-
 import pytest
 
 from rematlab.display import as_text
 from rematlab.spec.chips import CHIPS
 from rematlab.verify.checks import cells, peaks, predictions
 from rematlab.verify.checks.entry import target_of
-from rematlab.verify.items import DEVICE, RATES, judged
+from rematlab.verify.items import judged
 from rematlab.verify.sizes import cells_for
-from rematlab.verify.suite import TOPICS, first_items, later_items
-from rematlab.verify.tables import CELL_COLUMNS, ITEM_COLUMNS, Findings
+from rematlab.verify.suite import first_items, later_items
+from rematlab.verify.tables import Findings
 from rematlab.verify.text import summary_blocks
-from tests.helpers import ROOT
 from tests.verify.stand_ins import device_of, workspace_with
 
 GIB = 2**30
@@ -93,8 +90,3 @@ def test_predictions_stand_beside_measurements_and_a_miss_is_marked(tmp_path):
     assert "host/streamed 10.0 GiB 10.0 GiB +0% 10.9 GiB +9% 8.00 GiB -20% !" in printed
     assert "host/streamed 1.00 s 1.15 s +15% -" in printed
     assert "2 of 8 predictions" in printed
-
-
-def test_the_manual_lists_every_topic_and_column():
-    named = set(re.findall(r"`(\w+)", (ROOT / "docs/verify.md").read_text()))
-    assert {DEVICE, RATES, *TOPICS, *ITEM_COLUMNS, *CELL_COLUMNS} <= named

@@ -1,4 +1,4 @@
-"""The one model of a step's time. docs/estimate.md gives the method and its error."""
+"""The one model of a step's time. docs/internals.md gives the method."""
 
 import functools
 import math

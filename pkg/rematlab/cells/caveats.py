@@ -40,6 +40,6 @@ def target_warnings(cell: Cell) -> list[str]:
             "a grouped kernel beats; no published run on a GPU has checked it"
             if target.platform == "gpu"
             else "step times of experts are far less certain than a dense model's; see "
-            "docs/estimate.md"
+            "docs/trust.md"
         )
     return found

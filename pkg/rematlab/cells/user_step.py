@@ -113,7 +113,7 @@ class UserStep(FunctionStep, CellStep):
             raise Unsupported(
                 f"devices: is {cell.devices}, but the step runs on "
                 f"{count_of(step.devices, 'device')}. A step of your own does its own sharding; "
-                "see docs/any_step.md"
+                "see docs/guides/models.md"
             )
         return step
 

@@ -41,7 +41,7 @@ def _unmatched(step: "WorkloadStep", parts: Parts) -> list[str]:
 def _keeping_nothing(step: "WorkloadStep", parts: Parts) -> list[str]:
     """A warning for each name in the plan whose tensor the backward pass does not read."""
     plan = step.plan
-    # MaxText's presets name a tensor that our own blocks never need, as docs/plans.md says.
+    # MaxText's presets name a tensor that our own blocks never need.
     is_preset = plan.name in POLICIES and plan == Plan.named(plan.name)
     if is_preset and step.model.checks.built_in:
         return []

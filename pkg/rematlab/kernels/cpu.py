@@ -1,4 +1,4 @@
-"""Forms that XLA's CPU backend runs faster in bfloat16. docs/speed.md has the measurements."""
+"""Forms that XLA's CPU backend runs faster in bfloat16."""
 
 import functools
 

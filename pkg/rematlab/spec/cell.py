@@ -43,7 +43,31 @@ def _flags(value: Any) -> str:
 
 
 class Cell(Value):
-    """Everything that decides what is measured."""
+    """Everything that decides what is measured: a model, a plan, and one value of each setting.
+
+    Attributes:
+        devices: GPUs or TPUs if JAX finds any, and otherwise up to 2,048 virtual CPU devices. For
+            a target, up to 4,096, or `auto` for the cheapest count. A count such as
+            `2 if available` is left out on a host with fewer accelerators.
+        devices_per_host: By default all of them, or what a target has. With fewer than `devices`,
+            a cell spans hosts.
+        batch_size: The global batch: 8 by default, and 64 for `mlp`. `per_device_batch_size` wins
+            over it, and is always the batch over `devices`, as in MaxText.
+        seq_len: Tokens in an example. Models without a sequence ignore it.
+        dtype, param_dtype: Of the computation and of the weights: `float32`, `bfloat16` or
+            `float16`.
+        optimizer: `sgd`, `adamw` or `adafactor`, with Optax's defaults and a learning rate of
+            0.001.
+        kernels: A transformer's code: `tuned`, `fused_attention` or `reference`.
+        sharding: `dp`, `shard_map`, `fsdp`, `fsdp_tp`, `hsdp`, or `auto`.
+        tensor_parallel, context_parallel, expert_parallel: How many devices share each matmul,
+            each sequence, and a layer's experts.
+        target: The hardware that the job runs on, or a card to compile or estimate for.
+        xla_flags: Added to your `XLA_FLAGS`.
+        memory_limit: For each device, such as `40GiB`. By default, `memory_fraction` of it.
+        memory_fraction: The share of a device that JAX takes. By default that is 0.75 of a GPU,
+            all of a TPU, and 0.75 of a host's memory among its CPU devices.
+    """
 
     model: Annotated[Model, BeforeValidator(model_from_dict)]
     plan: Plan

@@ -1,4 +1,7 @@
-"""All that is known of each kind of accelerator, one row for each. docs/targets.md has sources."""
+"""All that is known of each kind of accelerator, one row for each.
+
+docs/reference/cards.md has the sources.
+"""
 
 from typing import NamedTuple
 

@@ -54,7 +54,21 @@ def _compile_word(value: object) -> bool | str:
 
 
 class Options(Pricing):
-    """How a grid is run. These are no part of a cell, so changing one keeps finished work."""
+    """How a grid is run. These are no part of a cell, so changing one keeps finished work.
+
+    Attributes:
+        compile: False only estimates. `recommended` then compiles the cheapest and the quickest
+            cell. Both need a `target`.
+        measure: False only compiles, with no run and no check of the gradient.
+        rounds: Fresh processes in which each scenario's policies are raced, up to 100.
+        timeout_s: For each process, which is a stage or a round.
+        retry: Runs the cells again that timed out, were killed or failed to allocate.
+        cells_per_job: How many cells share a job to compile. By default the grid's size decides.
+        output: The results folder. With `snakemake` its name may have no braces.
+        convergence: A training config, for loss curves under each policy.
+        cluster_gpus, cluster_cores, exclusive: Whether a cluster's jobs ask for GPUs, for how many
+            cores each process asks, and whether timed jobs get their nodes alone.
+    """
 
     compile: Annotated[bool | Literal["recommended"], BeforeValidator(_compile_word)] = True
     measure: bool = True
@@ -226,7 +240,7 @@ def one_cell(place: str, model: Any, policy: Any, settings: Mapping[str, Any]) -
     for key, value in settings.items():
         is_setting = key in (*SETTINGS, "per_device_batch_size")
         if key not in TUNING_KEYS and (not is_setting or isinstance(value, list)):
-            raise InputError(f"{key}: is not one value of a setting. See docs/config.md")
+            raise InputError(f"{key}: is not one value of a setting. See docs/reference")
     if "xla_flags" in settings:
         raise InputError("xla_flags: JAX has started. Set XLA_FLAGS before Python starts")
     return load_config([Source(place, {"models": model, "policies": policy, **settings})]).cells[0]

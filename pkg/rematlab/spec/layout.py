@@ -45,7 +45,7 @@ SHARDINGS = tuple(PRESETS)
 
 
 class Layout(Value):
-    """Its fields are the settings of the same names. docs/layouts.md explains them."""
+    """Its fields are the settings of the same names."""
 
     devices: DeviceCount = 1
     devices_per_host: Annotated[DeviceCount | None, NULLABLE] = None

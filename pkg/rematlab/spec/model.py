@@ -79,7 +79,41 @@ class LayerKind(NamedTuple):
 
 
 class ModelSpec(PartSettings, TuningSettings):
-    """Sizes and options of a model that rematlab builds. docs/models.md explains every field."""
+    """Sizes and options of a model that rematlab builds.
+
+    Attributes:
+        layers, width, mlp, heads, dropout: The sizes, and the dropout on each branch.
+        mask: `causal`, `none`, or `given`: a mask in the batch, in a grid of four packed documents.
+        residual: `plain`, or `reversible`: two streams, which the policy `reversible` needs.
+        kv_heads, head_dim, value_dim: Heads of keys and values, and the widths of one head.
+        window: How many positions a causal query sees.
+        layer_pattern: The kinds of attention that the layers repeat: `full`, `window`,
+            `full_no_rope` or `window_no_rope`. In an encoder-decoder, the decoder's.
+        attention_scale, attention_cap: What scores are multiplied by, and their soft cap.
+        qkv_bias, out_bias, mlp_bias: Whether those matmuls have a bias.
+        norm, norm_eps: `layer` or `rms`, and its epsilon.
+        post_norm, branch_norm, qk_norm: Whether a norm follows each sum, each branch, and queries
+            and keys.
+        activation, gated, swiglu_limit: `gelu_tanh`, `gelu`, `silu` or `relu`; with a gate; with
+            gpt-oss's clamped gate.
+        activation_dropout, attention_dropout, embedding_dropout: Rates inside the feed-forward (by
+            default `dropout`), on attention weights, and on the embedding.
+        dropout_schedule: Pairs such as `[[0, 0.1], [5000, 0]]`, between whose steps `dropout`
+            follows straight lines.
+        dropout_shared: The axes along which a mask is the same: `batch`, `length`, `features`.
+            Not for attention weights.
+        positions, max_positions, axial_shape: `none`, `rope`, `learned` up to so many, or `axial`
+            with `[rows, columns]`.
+        rope_theta, window_rope_theta: The rotations' base, and an unscaled one for layers with a
+            window.
+        rope_scaling, yarn: Either takes `{factor, original_positions}`.
+        task: `regression`, `causal_lm`, `masked_lm`, `classification`, `seq2seq` or `joined`.
+        vocab, token_types, logit_cap: For text. The last caps the logits softly.
+        tied, scaled_embedding: Whether the head shares the embedding, and whether that is
+            multiplied by the root of the width.
+        source_vocab, encoder_layers: For an encoder; by default the decoder's.
+        image_size, patch_size, channels, classes: For images, which fix `seq_len`.
+    """
 
     name: Name
     family: Annotated[str, one_of("family", *_REQUIRED)]

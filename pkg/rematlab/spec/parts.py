@@ -40,7 +40,24 @@ Count = Annotated[int, between(0, 4096)]
 
 
 class PartSettings(Value):
-    """The fields of a ModelSpec that choose its parts. docs/models.md explains them."""
+    """The fields of a ModelSpec that choose its parts.
+
+    Attributes:
+        attention, kv_rank, query_rank, rope_dim: `heads`, or DeepSeek's `latent`, which a `kv_rank`
+            implies: the ranks of its projections, and how much of a head is rotated.
+        attention_sinks: Whether each head learns a score that takes weight and gives no value.
+        feed_forward: `dense`, `experts`, or `sru`: a simple recurrent unit, which runs on across
+            packed documents.
+        experts, experts_per_token, expert_mlp: How many a layer has, how many a token uses, and
+            their width, by default `mlp`. No token is dropped.
+        shared_experts, dense_layers: Experts that every token uses too, and first layers that have
+            none.
+        balance_loss: The weight of the Switch Transformer's loss. It is taken over each sequence,
+            where `transformers` takes it over the batch and all layers. Evaluation leaves it out.
+        router, router_bias: `softmax` or `sigmoid`, and DeepSeek V3's bias, which is never updated.
+        normalize_routing, routing_scale: Whether the chosen weights sum to 1, and their factor.
+        expert_groups, groups_per_token: A token chooses only within its best groups.
+    """
 
     attention: Annotated[Annotated[str, one_of("part", *ATTENTION_PARTS)] | None, NULLABLE] = None
     attention_sinks: bool = False

@@ -84,6 +84,7 @@ class Segment(_Chooses):
     """A part of a function, from its `piece` up to the next segment's, and what it keeps.
 
     Attributes:
+        piece: The number of the operation at which the segment starts.
         step: In a piece that is a scan, the first step that this segment is for.
         group: So many steps of a scan, or else segments, run under one more checkpoint.
     """
@@ -133,7 +134,9 @@ class Split(Value):
     """A loop over pieces of one axis of some tensors, and of all that is computed along with them.
 
     Attributes:
-        operation: The primitive that makes those tensors. With `shape`, it tells them from others.
+        operation, shape: The split starts from every result of this primitive that has this shape,
+            as from the scores of every layer. If the step has none, the plan is refused.
+        axis, pieces: Where those tensors are cut, and into how many pieces.
         least_size: The loop spreads to the tensors around them that have at least so many elements.
         what: The axis and the tensors in words, such as "tokens of logits (model.py:41)".
     """
@@ -162,11 +165,31 @@ class Split(Value):
 class Plan(_Chooses):
     """How to trade memory for time. No plan changes the loss or the gradients.
 
-    The default recomputes each block from its input. docs/plans.md explains every field.
+    The default recomputes each block from its input.
 
     >>> Plan(save=["qkv", "context"], microbatches=2).write("plan.yaml")  # doctest: +SKIP
     >>> Plan.named("mid_attention").save
     ('mid_attention',)
+
+    Attributes:
+        name: The column `policy`. In a file it is by default the file's name.
+        save: The tensors to keep, beside each block's input. All others are recomputed.
+        offload: The tensors to keep in the host's memory. `block_input` may be among them.
+        layers: Rules `{start, stop, every, save, offload}` that replace both lists for the layers
+            `start:stop:every`, counted as in a Python slice. The last matching rule wins.
+        schedule, snapshots: The order across layers: `layerwise`, `sqrt`, `reversible`, or
+            `binomial`, which holds so many block inputs, the stack's own included.
+        unroll: True unrolls the layers, and false scans them. By default the model decides.
+        mlp_chunks: Runs the feed-forward over so many chunks of positions. `auto` is 4 if it can.
+        microbatches: Gradient accumulation. For a Workload it must divide each device's batch, and
+            `max` is one example at a time.
+        loss_chunks: Runs the head over so many chunks of positions, and recomputes it.
+        fused_update: Updates each layer during the backward pass.
+        streamed: A fused update, with the layers' weights and optimizer state on the host.
+        functions: The segments that a search chose for a function of your own.
+        splits: Loops over pieces of the large tensors of a step of your own.
+        layout: The devices and their sharding, if the planner chose them. The grid, `train` and
+            `make_step` run that layout, and refuse settings that contradict it.
     """
 
     name: Name = "custom"

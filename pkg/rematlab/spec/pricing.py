@@ -56,7 +56,9 @@ class Pricing(Value):
     """The settings `tokens` and `price`.
 
     Attributes:
-        price: Of one device for an hour, in any currency; or that by the name of a target.
+        tokens: How many to train on, such as `300B`, `1.5T` or `2e9`. It gives the hours.
+        price: Of one device for an hour, in any currency; or by target, as in
+            `{h100: 2.50, b200: 5}`. It gives the cost.
     """
 
     tokens: Annotated[Annotated[int, BeforeValidator(_tokens)] | None, NULLABLE] = None

@@ -72,7 +72,35 @@ DataSets = Annotated[tuple[Annotated[DataSet, BeforeValidator(_data_set)], ...],
 
 
 class Training(Value):
-    """docs/training.md explains every field."""
+    """The keys of a training config that no grid has.
+
+    Attributes:
+        steps: Updates in all. Required.
+        data, eval_data: The sets to train on, which are required, and more sets to evaluate.
+        held_out: The share at each set's end that is evaluated, and not trained on.
+        tokenizer, source_tokenizer: `bytes` or `hf:NAME`, and that of an encoder's source. By
+            default a Hugging Face model's own, and otherwise `bytes`.
+        seed: Of the weights, the dropout and the data's order.
+        init: `hf:NAME`, or a run's folder or checkpoint. By default the weights are random.
+        learning_rate, warmup_steps: The peak, after a linear warm-up.
+        decay, decay_steps: `constant`, `inverse_sqrt`, or `cosine` down to 0, by default over
+            `steps`.
+        weight_decay: Of matrices, times the learning rate. A Workload's own optimizer replaces
+            this and the schedule.
+        clip_norm, clip_value: Clipping by global norm, which a fused update cannot do, or by
+            element.
+        ema: The decay of an average of the weights, such as 0.999.
+        combine: `mean`, or `adasum`, which needs `sharding: shard_map` and a power of two of
+            devices.
+        log_every: Steps between norms and tokens a second. Every loss is kept.
+        eval_every, eval_batches: For loss and accuracy on each set, without dropout.
+        metrics: Functions such as `mine.py:top5`, from `(logits, batch)` to a value for each
+            target. They hold a microbatch's whole logits, which the planner does not count.
+        tensorboard: Needs the extra `tensorboard`.
+        save_every: The last two such checkpoints are kept. The last step is always saved.
+        save_at, keep_at, keep_every: Further steps to save, and steps to save and keep.
+        keep_lowest, keep_highest: A metric such as `held_out/loss`, whose best step is kept.
+    """
 
     steps: Count
     data: Annotated[DataSets, Field(min_length=1, max_length=100)]

@@ -23,7 +23,18 @@ def _names(value: Any) -> Any:
 
 
 class TuningSettings(Value):
-    """The fields of a ModelSpec that freeze it. docs/fine_tuning.md explains them."""
+    """The fields of a ModelSpec that freeze it.
+
+    Attributes:
+        lora_rank: Freezes a built-in or `hf:` transformer, and trains adapters of this rank.
+        lora_alpha: An adapter's product is scaled by this over the rank. By default, the rank.
+        lora_matrices: By default all of `query`, `key`, `value`, `out`, `mlp_gate`, `mlp_in` and
+            `mlp_out`; in latent attention `kv_down`, `kv_up`, `query_down` and `query_up`. Routed
+            experts, routers and tables take no adapter.
+        frozen_dtype: `bfloat16`, `int8` or `int4`; by default `param_dtype`. Integers are evenly
+            spaced, unlike NF4, with a scale for every 64 or 32 weights. Tables and routers are
+            then bfloat16.
+    """
 
     lora_rank: Annotated[Annotated[int, between(1, 4096)] | None, NULLABLE] = None
     lora_alpha: Annotated[Positive | None, NULLABLE] = None

@@ -18,7 +18,7 @@ from rematlab.spec.errors import Unsupported
 from rematlab.spec.units import format_bytes
 from rematlab.spec.values import Row
 
-# Nine in ten estimates of memory are within this of the compiler's figure; see docs/estimate.md.
+# Nine in ten estimates of memory are within this of the compiler's figure; see docs/trust.md.
 MEMORY_ERROR = 0.15
 # With experts, the compiler's figure has been up to this much higher.
 EXPERTS_MEMORY_ERROR = 0.32

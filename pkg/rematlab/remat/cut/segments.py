@@ -42,7 +42,7 @@ def check_applies(plan: Plan) -> None:
     if asked:
         raise Unsupported(
             f"{', '.join(asked)}: needs the model as a Workload, and rematlab.checkpoint sees only "
-            "a function. Use save, offload, layers or schedule sqrt; or see docs/models.md"
+            "a function. Use save, offload, layers or schedule sqrt; or see docs/guides/models.md"
         )
 
 

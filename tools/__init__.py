@@ -1,0 +1,1 @@
+"""Scripts for working on rematlab. They are not installed."""
