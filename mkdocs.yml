@@ -4,6 +4,7 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -20,7 +21,6 @@ nav:
       - guides/models.md
       - guides/train.md
       - guides/cluster.md
-  - trust.md
   - Reference:
       - reference/commands.md
       - reference/settings.md
@@ -32,6 +32,8 @@ nav:
       - reference/python.md
       - reference/limits.md
       - reference/verify.md
-  - internals.md
-  - benchmarks.md
-  - development.md
+  - Background:
+      - trust.md
+      - internals.md
+      - benchmarks.md
+      - development.md
