@@ -67,7 +67,7 @@ def make_args(key: jax.Array, length: int) -> tuple[tuple, jax.Array]:
 
 
 if __name__ == "__main__":
-    step = rematlab.jit(train_step, budget="2GiB", donate_argnums=0)
+    step = rematlab.jit(train_step, budget="2.1GiB", donate_argnums=0)
     state, tokens = make_args(jax.random.key(0), BATCH)
     for _ in range(3):
         state, loss = step(state, tokens)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rematlab.results.scaling import ONLY_MEMORY_SCALES, scaling_remarks, sweeps
+from rematlab.results.scenarios import scenario_places
 from tests.helpers import cell, frame, made_up_row
 
 
@@ -38,6 +39,17 @@ def test_weak_scaling_without_a_sequence_counts_examples_from_the_first_count_th
     assert small.unit == "examples"
     assert list(small.rows["throughput"]) == pytest.approx([np.nan, 2, 3.2], nan_ok=True)
     assert list(small.rows["efficiency"]) == pytest.approx([np.nan, 1, 0.8], nan_ok=True)
+
+
+@pytest.mark.parametrize("larger", [6, 8])
+def test_batches_that_do_not_divide_among_the_devices_stay_apart(larger):
+    layout = {"context_parallel": 8, "sharding": "fsdp"}
+    rows = estimated({8: 2, 16: 2}, batch_size=2, **layout)
+    rows += estimated({8: 6, 16: 3}, batch_size=larger, **layout)
+    small, large = sweeps(frame(rows))
+    assert (small.title, small.kind) == ("dummy, batch_size 2", "strong scaling")
+    assert [*small.rows["efficiency"], *large.rows["efficiency"]] == [1, 0.5, 1, 1]
+    assert len(scenario_places(frame(rows))) == 4
 
 
 def test_a_policy_that_fits_only_on_many_devices_is_held_to_the_same_baseline():

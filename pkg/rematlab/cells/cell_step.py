@@ -81,6 +81,10 @@ class CellStep(Step):
         """What is wasteful in how the step takes its arguments."""
         return []
 
+    def unmatched_warnings(self) -> list[str]:
+        """What the plan names, and the model does not have."""
+        return []
+
     def uncountable_warning(self, error: Uncountable) -> str:
         """What to tell the user if its work cannot be counted."""
         return str(error)

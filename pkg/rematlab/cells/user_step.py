@@ -125,7 +125,7 @@ class UserStep(FunctionStep, CellStep):
         return JaxprCounts(self.unsplit.traced)
 
     def saved(self, plain: CellStep) -> Saved:
-        warnings = unmatched_names(self.plan, self.graphs)
+        warnings = self.unmatched_warnings()
         if self.plan != self.plan.unsplit():
             # Its loops mix the two passes, so there is no moment at which the forward pass ends.
             return Saved([], {}, warnings)
@@ -154,6 +154,9 @@ class UserStep(FunctionStep, CellStep):
 
     def argument_warnings(self) -> list[str]:
         return self._reading.donation_warnings()
+
+    def unmatched_warnings(self) -> list[str]:
+        return unmatched_names(self.plan, self.graphs)
 
     def uncountable_warning(self, error: Uncountable) -> str:
         return "FLOPs are unknown: the step has a while loop or an opaque kernel"

@@ -21,7 +21,7 @@ UNDONE_BELOW = 0.25
 LEAST_SAVING = 0.2
 
 
-def _unmatched(step: "WorkloadStep", parts: Parts) -> list[str]:
+def unmatched(step: "WorkloadStep", parts: Parts) -> list[str]:
     """A warning for each name and each rule for layers that matches nothing in the model."""
     plan = step.plan
     asked = {name for rule in (plan, *plan.layers) for name in (*rule.save, *rule.offload)}
@@ -75,7 +75,7 @@ def saved_by(step: "WorkloadStep", plain: CellStep) -> Saved:
     temp_bytes = step.compiled.temp_bytes
     with step.tracing():
         parts = Parts(step)
-        warnings = _unmatched(step, parts) + _keeping_nothing(step, parts)
+        warnings = unmatched(step, parts) + _keeping_nothing(step, parts)
         tensors = parts.saved(step.plan)
         if step.plan != plain.plan and temp_bytes is not None:
             warnings += _undone(plain, parts, tensors, temp_bytes)

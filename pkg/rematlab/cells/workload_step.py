@@ -12,8 +12,9 @@ from rematlab.analysis.rates import device_rates
 from rematlab.analysis.roofline import step_s
 from rematlab.cells.cell_step import CellStep, Saved
 from rematlab.cells.estimate.speed import speed_columns
+from rematlab.cells.residuals import Parts
 from rematlab.cells.state_sizes import state_row
-from rematlab.cells.workload_saved import recomputed_by, saved_by
+from rematlab.cells.workload_saved import recomputed_by, saved_by, unmatched
 from rematlab.ir.flop_rules import Uncountable
 from rematlab.models.build import workload_of
 from rematlab.spec.cell import Cell
@@ -94,6 +95,10 @@ class WorkloadStep(CellStep):
 
     def state_columns(self) -> Row:
         return state_row(self)
+
+    def unmatched_warnings(self) -> list[str]:
+        with self.tracing():
+            return unmatched(self, Parts(self))
 
     def saved(self, plain: CellStep) -> Saved:
         return saved_by(self, plain)

@@ -20,7 +20,8 @@ from rematlab.spec.units import format_seconds
 from rematlab.spec.values import Row
 
 _FRONT: Style = {"color": "0.88", "linestyle": "-", "linewidth": 4}
-_PICK: Style = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "color": "0.1"}
+_PICK: Style = {"marker": "o", "markersize": 12, "color": "#ffe680", "zorder": 1.2}
+_RANGE: Style = {"color": "0.4", "linestyle": "-", "linewidth": 0.6}
 _DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)))
 # They are none of the policies' colours.
 _PART_COLORS = dict(
@@ -64,8 +65,9 @@ def _draw_cost(sizing: Sizing, styles: Legend, dashes: Legend, ax: Axes) -> Lege
     for row in picks:
         ax.plot(*point(row), **_PICK)
         ends = zip(point(row, "_low"), point(row, "_high"), strict=True)
-        ax.plot(*ends, color="0.4", linewidth=0.6, zorder=1.5)
+        ax.plot(*ends, zorder=1.5, **_RANGE)
         legend["cheapest, quickest"] = _PICK | {"markersize": 8}
+        legend["their range"] = _RANGE
     # The other policies on the same hardware lie up the diagonal from the quickest, which is named.
     labels: dict[tuple[str, int], tuple[str, tuple[float, float]]] = {}
     for row in sorted(rows, key=lambda row: (row not in picks, point(row) not in best, point(row))):

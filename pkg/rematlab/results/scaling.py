@@ -74,7 +74,9 @@ def slices(rows: pd.DataFrame, *free: str) -> Iterator[tuple[str, pd.DataFrame]]
         for key in keys:
             asked[key] = rows[key].mask(is_chosen, "sharding auto" if key == "sharding" else np.nan)
     names = ["model", *(["devices"] if rows["devices"].nunique() > 1 else []), *varying(asked)]
-    if "batch_size" in names and "batch_size" not in free:
+    # Each device's batch is null where the global one does not divide.
+    is_divided = rows["per_device_batch_size"].notna().all()
+    if "batch_size" in names and "batch_size" not in free and is_divided:
         batches = ("batch_size", "per_device_batch_size")
         counts = {key: len(rows[["model", key]].drop_duplicates()) for key in batches}
         names[names.index("batch_size")] = min(batches, key=counts.__getitem__)

@@ -19,13 +19,17 @@ NO_NEWS = (
 )
 
 
+def _has_one_value(column: pd.Series) -> bool:
+    return bool(column.notna().all()) and column.nunique() == 1
+
+
 def varying(summary: pd.DataFrame) -> list[str]:
     """The settings, other than model, devices and policy, that tell scenarios apart."""
 
     def varies(name: str) -> bool:
         if name not in summary:
             return False
-        if name == "batch_size" and summary["per_device_batch_size"].nunique() == 1:
+        if name == "batch_size" and _has_one_value(summary["per_device_batch_size"]):
             return False
         # A failed cell has no device, and some models have no sequence: neither is a choice.
         return summary[name].nunique(dropna=name in ("seq_len", "device_kind")) > 1

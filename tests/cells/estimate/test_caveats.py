@@ -38,3 +38,9 @@ def test_a_step_of_your_own_is_timed_in_the_dtype_that_it_has(tmp_path, dtype, t
 def test_a_figure_that_may_mislead_is_warned_of(model, settings, words):
     (warning,) = target_warnings(cell(model, **settings))
     assert words in warning
+
+
+def test_a_mistyped_tensor_is_warned_of():
+    plan = {"name": "mine", "save": ["qkv", "contxt"]}
+    warnings = estimated_row(cell("dummy", plan, target="h100"))["warnings"]
+    assert '"contxt" matched nothing' in warnings and '"qkv" matched' not in warnings

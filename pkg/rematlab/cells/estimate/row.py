@@ -63,6 +63,7 @@ def estimated_row(cell: Cell) -> Row:
         check_offloading(step.jaxpr)
     row = environment_row(cell) | step.state_columns()
     warnings = target_warnings(step.computed_cell) + step.argument_warnings()
+    warnings += step.unmatched_warnings()
     try:
         kernels, none = step.kernels, plain_plan(cell.plan)
         plain = step if cell.plan == none else _counts(cell.replace(plan=none))
