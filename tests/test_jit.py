@@ -96,7 +96,8 @@ def test_a_remembered_plan_is_only_compiled_and_a_damaged_one_is_found_again(hal
     args, budget, found = halved
 
     def again():
-        return rematlab.jit(step_of(rematlab.checkpoint(chain)), budget=budget).plan(*args)
+        step = step_of(rematlab.checkpoint(chain))
+        return rematlab.jit(step, budget=budget, split=False).plan(*args)
 
     assert found.compiles > 1 and (again().plan, again().compiles) == (found.plan, 1)
     for path in plan_cache.glob("plans/*.yaml"):

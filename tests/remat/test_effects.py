@@ -81,4 +81,4 @@ def test_the_search_takes_no_plan_that_repeats_a_rules_print(capsys):
 
     budget = peak_of(jax.jit(jax.grad(loss)).lower(WEIGHTS, X).compile()) // 2
     with pytest.raises(rematlab.NothingFits, match="in a custom derivative"):
-        rematlab.jit(jax.grad(rematlab.checkpoint(loss)), budget=budget)(WEIGHTS, X)
+        rematlab.jit(jax.grad(rematlab.checkpoint(loss)), budget=budget, split=False)(WEIGHTS, X)

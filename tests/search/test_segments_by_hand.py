@@ -56,7 +56,10 @@ TRANSFORMER = [(shape(16, 16), shape(16, 64), shape(64, 16))] * 4, shape(4, 64, 
 
 @pytest.mark.parametrize(
     ("loss", "block", "args"),
-    [(conv_net, bottleneck, CONV_NET), (transformer, layer, TRANSFORMER)],
+    [
+        pytest.param(conv_net, bottleneck, CONV_NET, marks=pytest.mark.slow),
+        (transformer, layer, TRANSFORMER),
+    ],
     ids=["conv_net", "transformer"],
 )
 def test_no_more_flops_than_by_hand(monkeypatch, loss, block, args):

@@ -141,7 +141,7 @@ def test_a_rule_that_closes_over_an_array_runs_as_it_is_and_is_refused_for_recom
     plain = jax.jit(jax.grad(loss)).lower(*args).compile()
     assert_same_leaves(rematlab.jit(step)(*args), plain(*args))
     with pytest.raises(rematlab.Unsupported, match="custom derivative that closes over"):
-        rematlab.jit(step, budget=peak_of(plain) - 1)(*args)
+        rematlab.jit(step, budget=peak_of(plain) - 1, split=False)(*args)
 
 
 class Scale:
