@@ -89,7 +89,7 @@ def test_a_plan_reaches_a_checkpoint_inside_a_jit_that_was_traced_before(halved)
     args, budget, _ = halved
     inner = jax.jit(step_of(rematlab.checkpoint(chain)))
     inner.trace(*args)
-    assert rematlab.jit(inner, budget=budget).plan(*args).plan.functions
+    assert rematlab.jit(inner, budget=budget, split=False).plan(*args).plan.functions
 
 
 def test_a_remembered_plan_is_only_compiled_and_a_damaged_one_is_found_again(halved, plan_cache):

@@ -123,8 +123,8 @@ def test_a_step_offloads_what_its_host_holds_and_nothing_if_told_so(host):
     args = arguments(8, 512)
 
     def planned(budget, **limits):
-        step = rematlab.jit(step_of(rematlab.checkpoint(scanned)), budget=budget, **limits)
-        return step.plan(*args)
+        step = step_of(rematlab.checkpoint(scanned))
+        return rematlab.jit(step, budget=budget, split=False, **limits).plan(*args)
 
     budget = planned(None).peak_bytes // 2
     free = planned(budget)
